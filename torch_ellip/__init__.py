@@ -1,0 +1,59 @@
+"""Robust, batched, differentiable covariance estimation on Riemannian manifolds."""
+
+from . import linalg, manifolds, optim
+from .distributions import CompoundGaussian, Elliptical, EllipticalWishart
+from .errors import ConvergenceError, EllipError, InputError
+from .estimators import (
+    CompoundGaussianFit,
+    EllipticalFit,
+    WindowFit,
+    WishartFit,
+    fit_compound_gaussian,
+    fit_elliptical,
+    fit_windows,
+    fit_wishart,
+)
+from .families import (
+    DensityGenerator,
+    Gaussian,
+    GeneralizedGaussian,
+    Huber,
+    Kotz,
+    Maronna,
+    StudentT,
+    Tyler,
+    Weibull,
+)
+from .solver.failures import Status
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "CompoundGaussian",
+    "CompoundGaussianFit",
+    "ConvergenceError",
+    "DensityGenerator",
+    "EllipError",
+    "Elliptical",
+    "EllipticalFit",
+    "EllipticalWishart",
+    "Gaussian",
+    "GeneralizedGaussian",
+    "Huber",
+    "InputError",
+    "Kotz",
+    "Maronna",
+    "Status",
+    "StudentT",
+    "Tyler",
+    "Weibull",
+    "WindowFit",
+    "WishartFit",
+    "fit_compound_gaussian",
+    "fit_elliptical",
+    "fit_windows",
+    "fit_wishart",
+    "linalg",
+    "manifolds",
+    "optim",
+]

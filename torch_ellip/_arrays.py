@@ -1,0 +1,204 @@
+"""The one place where arrays, as people hold them, become tensors."""
+
+import contextlib
+import math
+import os
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from .errors import InputError, first
+
+# An array that torch cannot view (read-only, reversed, big-endian, integer) stays in NumPy and is
+# converted a block at a time, so that a memory map is never copied whole.
+Array = Tensor | np.ndarray
+
+_FLOATS = {
+    np.dtype(np.float16): torch.float16,
+    np.dtype(np.float32): torch.float32,
+    np.dtype(np.float64): torch.float64,
+    np.dtype(np.complex64): torch.complex64,
+    np.dtype(np.complex128): torch.complex128,
+}
+_NUMPY = {dtype: numpy_dtype for numpy_dtype, dtype in _FLOATS.items()}
+_CPU = torch.device("cpu")
+
+
+def as_array(value: Any, name: str) -> Array:
+    """Accept any array-like of numbers, without copying an array."""
+    if isinstance(value, Tensor):
+        return value
+    try:
+        if isinstance(value, list | tuple) and value and isinstance(value[0], Tensor):
+            return torch.stack([as_tensor(item, name) for item in value])
+        if np.ma.is_masked(value):
+            value = np.where(value.mask, np.nan, value.data)
+        array = np.asarray(value)
+        if array.dtype.kind not in "biufc":
+            array = array.astype(np.float64)
+    except (TypeError, ValueError, RuntimeError) as error:
+        raise InputError(
+            f"{name} is not a rectangular array of numbers on one device ({error}). Drop what is "
+            "not numeric; pad sets of unequal length, and give the padding a sample_weight of 0."
+        ) from None
+    viewable = all(stride >= 0 and stride % array.itemsize == 0 for stride in array.strides)
+    if viewable and array.flags.writeable and array.dtype in _FLOATS:
+        return torch.from_numpy(array)
+    return array
+
+
+def stored_dtype(array: Array) -> torch.dtype:
+    """The floating type whose rounding the values carry. Integers are exact, so count as double."""
+    if isinstance(array, Tensor):
+        return array.dtype if array.is_floating_point() or array.is_complex() else torch.float64
+    widest = torch.complex128 if array.dtype.kind == "c" else torch.float64
+    return _FLOATS.get(array.dtype.newbyteorder("="), widest)
+
+
+def result_dtype(array: Array) -> torch.dtype:
+    """The type of results computed from ``array``: single precision at least."""
+    return torch.promote_types(stored_dtype(array), torch.float32)
+
+
+def double_dtype(dtype: torch.dtype) -> torch.dtype:
+    return torch.complex128 if dtype.is_complex else torch.float64
+
+
+def device_of(array: Array) -> torch.device:
+    return array.device if isinstance(array, Tensor) else _CPU
+
+
+def load(array: Array, dtype: torch.dtype, device: torch.device) -> Tensor:
+    """A contiguous tensor with the values of ``array``. It may share memory: never write to it."""
+    if isinstance(array, Tensor):
+        moved = array.to(device).to(dtype, memory_format=torch.contiguous_format)
+        return moved.resolve_conj().resolve_neg().contiguous()
+    return torch.from_numpy(np.array(array, dtype=_NUMPY[dtype], order="C")).to(device)
+
+
+def as_tensor(value: Any, name: str) -> Tensor:
+    """Any array-like as a floating tensor of single precision at least."""
+    array = as_array(value, name)
+    if isinstance(array, Tensor):
+        return array.to(result_dtype(array))
+    return load(array, result_dtype(array), _CPU)
+
+
+def as_companion(value: Any, name: str, dtype: torch.dtype, device: torch.device) -> Tensor:
+    """An argument that goes with data on ``device``. Only scalars and non-tensors are moved."""
+    if isinstance(value, int | float):
+        return torch.full((), value, dtype=dtype, device=device)
+    if isinstance(value, Tensor) and value.ndim and value.device != device:
+        raise InputError(
+            f"{name} is on device {value.device} but the data is on {device}. "
+            f"Move it with .to('{device}')."
+        )
+    tensor = as_tensor(value, name)
+    if tensor.is_complex() and not dtype.is_complex:
+        raise InputError(f"{name} is complex where a real value is needed. Pass a real one.")
+    return tensor.to(device, dtype)
+
+
+def as_weights(value: Any, name: str, count: int, device: torch.device) -> Tensor:
+    """One finite, non-negative weight for each of ``count`` samples."""
+    weights = as_companion(value, name, torch.float64, device)
+    if weights.shape[-1:] != (count,):
+        raise InputError(
+            f"{name} must have shape (..., {count}), one weight per sample; "
+            f"got {tuple(weights.shape)}."
+        )
+    bad = ~(weights.isfinite() & (weights >= 0))
+    if bad.any():
+        raise InputError(
+            f"{first(name, bad)} is negative, NaN or infinite. Weights must be finite and "
+            "non-negative; 0 leaves a sample out."
+        )
+    return weights
+
+
+def as_shares(value: Any, count: int, device: torch.device, name: str = "weights") -> Tensor:
+    """Weights that sum to 1; equal ones for None."""
+    if value is None:
+        return torch.ones(count, dtype=torch.float64, device=device) / count
+    weights = as_weights(value, name, count, device)
+    total = weights.sum(-1, keepdim=True)
+    if (total == 0).any():
+        raise InputError(f"{first(name, total[..., 0] == 0)} are all zero. Make one positive.")
+    return weights / total
+
+
+def broadcast_shapes(**shapes: tuple[int, ...]) -> torch.Size:
+    """Broadcast batch shapes, naming them if they disagree."""
+    try:
+        return torch.Size(np.broadcast_shapes(*shapes.values()))
+    except ValueError:
+        listed = ", ".join(f"{name} {tuple(shape)}" for name, shape in shapes.items() if shape)
+        raise InputError(
+            f"The batch shapes do not broadcast: {listed}. Give one value, or one per problem."
+        ) from None
+
+
+def require_square(shape: tuple[int, ...], name: str) -> None:
+    if len(shape) >= 2 and shape[-1] == shape[-2] > 0:
+        return
+    stacked_last = len(shape) >= 3 and shape[-3] == shape[-2]
+    remedy = (
+        f"They seem to be stacked on the last axis: pass numpy.moveaxis({name}, -1, -3)."
+        if stacked_last
+        else "Compute covariances first if these are signals."
+    )
+    raise InputError(
+        f"{name} must hold square matrices in its last two axes; got shape {tuple(shape)}. {remedy}"
+    )
+
+
+def require_memory(size: float, device: torch.device, purpose: str, remedy: str) -> None:
+    """Refuse work of ``size`` bytes that the device could never hold."""
+    if size < 2**28:
+        return
+    if device.type == "cuda":
+        total: float = torch.cuda.get_device_properties(device).total_memory
+    elif os.name == "posix":
+        total = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+    else:
+        total = math.inf
+    if size > total:
+        raise InputError(
+            f"{purpose} needs about {size / 2**30:,.0f} GiB of memory, and {device} has "
+            f"{total / 2**30:,.0f} GiB. {remedy}"
+        )
+
+
+def without_autocast(device: torch.device) -> contextlib.AbstractContextManager[Any]:
+    """Half precision keeps too few digits for a positive definite matrix."""
+    if device.type in ("cpu", "cuda") and torch.is_autocast_enabled(device.type):
+        return torch.autocast(device.type, enabled=False)
+    return contextlib.nullcontext()
+
+
+def split_batch(array: Array, batch: torch.Size, event_dims: int, size: int) -> Iterator[Array]:
+    """Broadcast to ``batch``, flatten it, and yield ``size`` problems at a time."""
+    event = tuple(array.shape[array.ndim - event_dims :])
+    count = batch.numel()
+    if isinstance(array, Tensor):
+        array = array.expand(batch + event)
+        # One split keeps the backward pass linear in the batch; a slice per chunk would not.
+        if count <= size or len(batch) < 2 or array.is_contiguous() or array.requires_grad:
+            flat = array.reshape(count, *event)
+            yield from (flat,) if count <= size else flat.split(size)
+            return
+    else:
+        array = np.broadcast_to(array, (*batch, *event))
+        if count <= 1 or len(batch) < 2 or array.flags.c_contiguous:
+            rows = array.reshape(count, *event)
+            yield from (rows[start : start + size] for start in range(0, max(count, 1), size))
+            return
+    for start in range(0, count, size):
+        index = np.unravel_index(np.arange(start, min(start + size, count)), batch)
+        if size == 1:  # A view: one problem may be larger than memory.
+            yield array[tuple(int(i[0]) for i in index)][None]
+        else:
+            yield array[index]

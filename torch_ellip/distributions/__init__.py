@@ -1,0 +1,7 @@
+"""torch.distributions classes, real or circular complex by dtype."""
+
+from .compound import CompoundGaussian
+from .elliptical import Elliptical
+from .wishart import EllipticalWishart
+
+__all__ = ["CompoundGaussian", "Elliptical", "EllipticalWishart"]

@@ -1,0 +1,116 @@
+"""Elliptical distributions of vectors."""
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .._arrays import as_tensor, broadcast_shapes, without_autocast
+from ..errors import InputError
+from ..families import DensityGenerator, Gaussian
+from ..families.base import require_density
+from ..linalg.basics import apply_to_rows, diagonal, squared_norm
+from .base import ScatterDistribution
+from .constraints import finite_vector, positive_definite, require_finite_vectors
+from .densities import vector_constant
+
+
+class LocationScatterDistribution(ScatterDistribution):
+    def _set_parameters(self, location: Any, scatter: Any, validate_args: bool | None) -> None:
+        location, scatter = as_tensor(location, "location"), as_tensor(scatter, "scatter")
+        dtype = torch.promote_types(location.dtype, scatter.dtype)
+        self._set_matrix(scatter.to(dtype), "scatter", validate_args)
+        if location.shape[-1:] != (self._p,) or location.device != scatter.device:
+            raise InputError(
+                f"location must have shape (..., {self._p}) and be on {scatter.device}, like "
+                f"scatter; got {tuple(location.shape)} on {location.device}."
+            )
+        if self._validate_args:
+            require_finite_vectors(location, "location")
+        self._location = location.to(dtype)
+
+    @property
+    def location(self) -> Tensor:
+        return self._broadcast(self._location, 1)
+
+    @property
+    def scatter(self) -> Tensor:
+        return self._broadcast(self._matrix, 2)
+
+    def _value(self, value: Any) -> Tensor:
+        value = super()._value(value)
+        if self._validate_args:
+            require_finite_vectors(value, "value")
+        return value
+
+    def _noise(self, sample_shape: Any) -> Tensor:
+        like = self._matrix
+        return torch.randn(self._extended_shape(sample_shape), dtype=like.dtype, device=like.device)
+
+
+class Elliptical(LocationScatterDistribution):
+    """Vectors with density ∝ |Σ|^(−c/2)·h(c·(x−μ)ᴴΣ⁻¹(x−μ)); c is 1 if real and 2 if complex.
+
+    Args:
+        location: μ, of shape ``(..., p)``.
+        scatter: Σ, of shape ``(..., p, p)``; the covariance for ``Gaussian()``.
+        family: the density generator h.
+    """
+
+    arg_constraints = {"location": finite_vector, "scatter": positive_definite}  # noqa: RUF012
+    support = finite_vector
+
+    def __init__(
+        self,
+        location: Tensor,
+        scatter: Tensor,
+        family: DensityGenerator = Gaussian(),
+        validate_args: bool | None = None,
+    ) -> None:
+        self._set_parameters(location, scatter, validate_args)
+        self.family = require_density(family, "Elliptical")
+        self._d = self._matrix.new_full((), self._c * self._p, dtype=torch.float64)
+        shapes = {name: tuple(getattr(v, "shape", ())) for name, v in family.parameters().items()}
+        batch = broadcast_shapes(
+            location=self._location.shape[:-1], scatter=self._matrix.shape[:-2], **shapes
+        )
+        self._set_shapes(batch, (self._p,))
+        family.for_field(self._c, self._d)
+
+    @property
+    def _family(self) -> DensityGenerator:
+        return self.family.in_double(self._matrix.device)
+
+    @property
+    def mean(self) -> Tensor:
+        exists = self._family.law(self._d).moment(0.5).isfinite()
+        return self.location.masked_fill(~exists.unsqueeze(-1), math.nan)
+
+    @property
+    def variance(self) -> Tensor:
+        factor = self._narrow(self._family.law(self._d).moment(1) / self._d)
+        return self._broadcast(factor.unsqueeze(-1) * diagonal(self._matrix), 1)
+
+    def rsample(self, sample_shape: Any = ()) -> Tensor:
+        noise = self._noise(sample_shape)
+        if type(self.family) is not Gaussian:
+            radius = self._family.law(self._d).rsample(noise.shape[:-1])
+            length = (radius / (self._c * squared_norm(noise))).sqrt()
+            noise = noise * self._narrow(length).unsqueeze(-1)
+        with without_autocast(noise.device):
+            return self._location + apply_to_rows(self._factor, noise)
+
+    def log_prob(self, value: Tensor) -> Tensor:
+        value = self._value(value)
+        with without_autocast(value.device):
+            whitened = apply_to_rows(self._whitener.to(value.dtype), value - self._location)
+        q = self._c * squared_norm(whitened).double()
+        return self._log_prob(self._constant() + self._family.log_h(q, self._d), value)
+
+    def entropy(self) -> Tensor:
+        total = self._constant() + self._family.law(self._d).mean_log_h()
+        return self._log_prob(-total, self._matrix)
+
+    def _constant(self) -> Tensor:
+        return vector_constant(self._family, self._d, self._c) - self._c / 2 * self._logdet

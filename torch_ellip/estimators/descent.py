@@ -1,0 +1,113 @@
+"""Batched conjugate gradient and Adam on the autograd likelihood."""
+
+from typing import Any, NamedTuple, Self
+
+import torch
+from torch import Tensor
+
+from .._geoopt import ManifoldParameter, RiemannianAdam
+from ..optim.conjugate_gradient import RULES, Search, Space, Vector, advance, aim, scaled
+from ..solver.loop import Progress, choose, map_tensors
+from .objectives import Likelihood
+
+
+class _Descent:
+    def __init__(self, likelihood: Likelihood) -> None:
+        self.likelihood = likelihood
+        manifolds = likelihood.manifolds()
+        self.space = Space(manifolds, (1.0,) * len(manifolds), 1)
+
+    def select(self, index: Tensor) -> Self:
+        return type(self)(self.likelihood.select(index))
+
+    def objective(self, point: Vector) -> tuple[Tensor, Vector]:
+        with torch.inference_mode(False), torch.enable_grad():
+            leaves = tuple(part.detach().clone().requires_grad_() for part in point)
+            loss = self.likelihood.loss(leaves)
+            gradient = torch.autograd.grad(loss.sum(), leaves)
+        ranks = self.likelihood.problem.samples.ranks
+        return loss.detach(), tuple(ranks.mean(part) for part in gradient)
+
+
+class ConjugateGradient(_Descent):
+    def start(self, tolerance: Tensor) -> Progress:
+        point = self.likelihood.origin()
+        loss, euclidean = self.objective(point)
+        gradient = self.space.gradient(point, euclidean)
+        direction = tuple(-part for part in gradient)
+        norm2 = self.space.inner(point, gradient)
+        # In the Fisher metric the curvature is near 1; far away, step no more than a length of 1.
+        curvature = self.likelihood.size(point, gradient, norm2).clamp_min(1)
+        noise = self.likelihood.rounding()
+        search = aim(self.space, point, loss, gradient, direction, curvature, noise, norm2)
+        return self._report(search, tolerance)
+
+    def step(self, progress: Progress, count: int) -> Progress:
+        search, _ = advance(self.space, self.objective, progress.memory, RULES[0])
+        return self._report(search, progress.tolerance)
+
+    def _report(self, search: Search, tolerance: Any) -> Progress:
+        residual = self.likelihood.size(search.point, search.gradient, search.gradient_norm2)
+        return Progress(
+            search.point, residual.masked_fill(search.stalled, torch.nan), tolerance, search
+        )
+
+
+class _Moments(NamedTuple):
+    loss: Tensor
+    euclidean: Vector
+    gain: Tensor
+    first: Vector
+    second: Vector
+
+
+class Adam(_Descent):
+    """geoopt's RiemannianAdam, set to converge and not to hover.
+
+    With eps as large as lr, steps are bounded far from the solution and proportional to the
+    gradient near it. A problem whose loss rises has its gradient scaled down, which gives each
+    its own learning rate.
+    """
+
+    def __init__(self, likelihood: Likelihood) -> None:
+        super().__init__(likelihood)
+        parts = zip(likelihood.origin(), self.space.manifolds)
+        self.params = [ManifoldParameter(part.clone(), manifold) for part, manifold in parts]
+        self.optimizer = RiemannianAdam(self.params, lr=0.5, betas=(0.5, 0.9), eps=0.5)
+
+    def start(self, tolerance: Tensor) -> Progress:
+        point = self.likelihood.origin()
+        loss, euclidean = self.objective(point)
+        zeros = map_tensors(torch.zeros_like, point)
+        return self._report(
+            point, _Moments(loss, euclidean, torch.ones_like(loss), zeros, zeros), tolerance
+        )
+
+    def step(self, progress: Progress, count: int) -> Progress:
+        last = progress.memory
+        gradient = scaled(last.gain, last.euclidean)
+        for param, *values in zip(self.params, progress.answer, gradient, last.first, last.second):
+            param.copy_(values[0])
+            param.grad = values[1].resolve_conj().nan_to_num(0, 0, 0)
+            self.optimizer.state[param].update(
+                step=count - 1, exp_avg=values[2].clone(), exp_avg_sq=values[3].clone()
+            )
+        self.optimizer.step()
+        point = tuple(param.detach().clone() for param in self.params)
+        first, second = (
+            tuple(self.optimizer.state[param][key] for param in self.params)
+            for key in ("exp_avg", "exp_avg_sq")
+        )
+        loss, euclidean = self.objective(point)
+        moved = _Moments(loss, euclidean, last.gain * 1.05, first, second)
+        zeros = map_tensors(torch.zeros_like, point)
+        undone = last._replace(gain=last.gain / 2, first=zeros, second=zeros)
+        noise = self.likelihood.rounding() + 1e-14 * loss.abs()
+        better = loss.isfinite() & (loss <= last.loss + noise)
+        point, memory = choose(better, (point, moved), (progress.answer, undone))
+        return self._report(point, memory, progress.tolerance)
+
+    def _report(self, point: Vector, memory: _Moments, tolerance: Any) -> Progress:
+        gradient = self.space.gradient(point, memory.euclidean)
+        size = self.likelihood.size(point, gradient, self.space.inner(point, gradient))
+        return Progress(point, size, tolerance, memory)

@@ -1,0 +1,68 @@
+"""Solve problems whose family is fully known, by the method asked for."""
+
+import torch
+from torch import Tensor
+
+from ..families import DensityGenerator, Gaussian
+from ..families.weights import Textured
+from ..solver.loop import Outcome, choose, iterate, put, take
+from .descent import Adam, ConjugateGradient
+from .fixed_point import FixedPoint, rounding_floor
+from .objectives import CompoundLikelihood, EllipticalLikelihood
+from .problem import Estimate, Problem, Settings
+from .samples import Frame
+
+# Fixed-point steps after which a likelihood is handed to a method with a line search.
+_PATIENCE = 100
+
+
+def _descend(problem: Problem, frame: Frame, settings: Settings, budget: int) -> Outcome[Estimate]:
+    kind = CompoundLikelihood if isinstance(problem.family, Textured) else EllipticalLikelihood
+    floor = rounding_floor(problem, frame)
+    likelihood = kind(problem, frame, floor)
+    method = Adam(likelihood) if settings.method == "adam" else ConjugateGradient(likelihood)
+    tolerance = likelihood.tolerance(settings.tolerance(problem.samples.result_dtype))
+    outcome = iterate(method, method.start(tolerance), budget, settings.keep_history)
+    return outcome._replace(answer=likelihood.estimate(outcome.answer))
+
+
+def gaussian_outcome(problem: Problem, frame: Frame, settings: Settings) -> Outcome[Estimate]:
+    """The start is the answer. No weight depends on q, so no pass computes it."""
+    assert problem.n is not None
+    samples = problem.samples
+    frame = frame._replace(whitener=frame.whitener * problem.n.sqrt().view(-1, 1, 1))
+    residual = problem.n.new_zeros(samples.size)
+    forms = problem.n.new_ones(()).expand(samples.size, samples.count)
+    history = residual.unsqueeze(-1) if settings.keep_history else None
+    ones = torch.ones_like(residual, dtype=torch.long)
+    return Outcome(Estimate(frame, forms), residual, ones.bool(), ones, history)
+
+
+def has_closed_form(problem: Problem, settings: Settings) -> bool:
+    return type(problem.family) is Gaussian and settings.method == "auto"
+
+
+def solve(problem: Problem, frame: Frame, settings: Settings) -> Outcome[Estimate]:
+    if settings.method != "auto":
+        return _descend(problem, frame, settings, settings.budget)
+    fixed_point = FixedPoint(problem, settings.tolerance(problem.samples.result_dtype))
+    rescuable = isinstance(problem.family, DensityGenerator) and settings.budget > _PATIENCE
+    budget = _PATIENCE if rescuable else settings.budget
+    outcome = iterate(fixed_point, fixed_point.start(frame), budget, settings.keep_history)
+    if not rescuable or outcome.converged.all():
+        return outcome
+
+    # Negative or fast-growing weights (Kotz) can throw the fixed point out of the cone.
+    (index,) = (~outcome.converged).nonzero(as_tuple=True)
+    resume = take(choose(outcome.residual < 0.1, outcome.answer.frame, frame), index)
+    second = _descend(problem.select(index), resume, settings, settings.budget - budget)
+    second = second._replace(iterations=second.iterations + outcome.iterations[index])
+    merged = put(outcome._replace(history=None), index, second)
+    if outcome.history is None or second.history is None:
+        return merged
+    return merged._replace(history=_continued(outcome.history, index, second.history))
+
+
+def _continued(history: Tensor, index: Tensor, more: Tensor) -> Tensor:
+    tail = history.new_full((len(history), more.shape[-1]), torch.nan).index_copy_(0, index, more)
+    return torch.cat([history, tail], -1)

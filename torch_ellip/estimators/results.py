@@ -1,0 +1,171 @@
+"""What the fits return."""
+
+from dataclasses import dataclass
+
+import scipy.special
+from torch import Tensor
+
+from ..distributions import CompoundGaussian, Elliptical, EllipticalWishart
+from ..families import Family
+from ..families.base import describe, require_density
+from ..linalg.basics import field_size
+from ..solver.failures import Status
+
+
+def _span(values: Tensor) -> str:
+    values = values.detach().double()
+    values = values[values.isfinite()]
+    if not len(values):
+        return "none"
+    low, high = f"{values.min():.3g}", f"{values.max():.3g}"
+    return low if low == high else f"{low} to {high}"
+
+
+@dataclass(frozen=True, repr=False, eq=False)
+class Report:
+    """How each problem ended.
+
+    Attributes:
+        converged: whether the problem was solved. Only ``on_failure="mask"`` returns a False.
+        status: why not, as values of ``Status``.
+        iterations: the iterations taken.
+        residual: an estimate of the relative error, scale included.
+    """
+
+    converged: Tensor
+    status: Tensor
+    iterations: Tensor
+    residual: Tensor
+
+    def _model(self) -> str:
+        raise NotImplementedError
+
+    def _details(self) -> list[str]:
+        return []
+
+    def __repr__(self) -> str:
+        counts = self.status.flatten().bincount(minlength=1).tolist()
+        failures = [f"{n} {Status(i).name.lower()}" for i, n in enumerate(counts) if i and n]
+        batch = f", batch {tuple(self.status.shape)}" if self.status.ndim else ""
+        lines = [
+            f"{type(self).__name__}: {self._model()}{batch}",
+            f"converged   {', '.join([f'{counts[0]} of {sum(counts)}', *failures])}",
+            f"iterations  {_span(self.iterations)}",
+            f"residual    {_span(self.residual)}",
+            *self._details(),
+        ]
+        return "\n  ".join(lines)
+
+
+def _matrix(matrix: Tensor) -> str:
+    return f"{matrix.shape[-1]}×{matrix.shape[-1]} {str(matrix.dtype).removeprefix('torch.')}"
+
+
+@dataclass(frozen=True, repr=False, eq=False)
+class Fit(Report):
+    """A ``Report``, and more.
+
+    Attributes:
+        weights: each sample's weight u(q), without its ``sample_weight``; 0 if it took no part.
+        family: the family, with each estimated parameter filled in as a float64 tensor.
+        shrinkage: the amount used.
+        history: with ``keep_history``, the residual at each iteration, then NaN.
+    """
+
+    weights: Tensor
+    family: Family
+    shrinkage: Tensor
+    history: Tensor | None
+
+    def _details(self) -> list[str]:
+        lines = [f"weights     {_span(self.weights)}"]
+        return lines + [f"shrinkage   {_span(self.shrinkage)}"] * bool(self.shrinkage.any())
+
+
+@dataclass(frozen=True, repr=False, eq=False)
+class WishartFit(Fit):
+    """A ``Fit`` with ``center`` ``(..., p, p)`` and ``n`` ``(...)``."""
+
+    center: Tensor
+    n: Tensor
+
+    def distribution(self) -> EllipticalWishart:
+        """The fitted law. It needs n > p − 1."""
+        return EllipticalWishart(self.n, self.center, require_density(self.family, "A law"))
+
+    def _model(self) -> str:
+        return f"{self.family}, n={_span(self.n)}, {_matrix(self.center)}"
+
+
+@dataclass(frozen=True, repr=False, eq=False)
+class EllipticalFit(Fit):
+    """A ``Fit`` with ``location`` ``(..., p)`` and ``scatter`` ``(..., p, p)``."""
+
+    location: Tensor
+    scatter: Tensor
+
+    def distribution(self) -> Elliptical | CompoundGaussian:
+        """The fitted law, for a family with a density."""
+        return Elliptical(self.location, self.scatter, require_density(self.family, "A law"))
+
+    def scaled_scatter(self, sample_weight: Tensor | None = None) -> Tensor:
+        """The scatter in the data's units, also for a family that fixes no scale.
+
+        The scale then gives the median sample a Gaussian's median distance, so that Gaussian data
+        gets its covariance. Pass the fit's ``sample_weight``, if it had one.
+        """
+        if self.family.fixes_scale:
+            return self.scatter
+        p, c = self.scatter.shape[-1], field_size(self.scatter)
+        weights, order = self.weights.sort(-1)
+        mass = (weights > 0).double()
+        if sample_weight is not None:
+            mass = mass * sample_weight.expand_as(mass).gather(-1, order)
+        middle = (mass.cumsum(-1) < mass.sum(-1, keepdim=True) / 2).sum(-1, keepdim=True)
+        gaussian_weight = c * p / float(scipy.special.chdtri(c * p, 0.5))
+        return self.scatter * (gaussian_weight / weights.gather(-1, middle)).unsqueeze(-1)
+
+    def _model(self) -> str:
+        return f"{self.family}, {_matrix(self.scatter)}"
+
+
+@dataclass(frozen=True, repr=False, eq=False)
+class CompoundGaussianFit(EllipticalFit):
+    """An ``EllipticalFit`` whose scatter has determinant 1, and more.
+
+    Attributes:
+        textures: τ, ``(..., n)``.
+        regularization: the ε used.
+        collapsed: where the unregularized likelihood fell onto one sample.
+    """
+
+    textures: Tensor
+    regularization: Tensor
+    collapsed: Tensor
+
+    def distribution(self) -> CompoundGaussian:
+        return CompoundGaussian(self.location, self.scatter, self.textures)
+
+    def _model(self) -> str:
+        return f"ε={describe(self.regularization)}, {_matrix(self.scatter)}"
+
+    def _details(self) -> list[str]:
+        return [f"textures    {_span(self.textures)}", f"collapsed   {int(self.collapsed.sum())}"]
+
+
+@dataclass(frozen=True, repr=False, eq=False)
+class WindowFit(Report):
+    """A ``Report`` for each pixel of an image, and more.
+
+    Attributes:
+        location: ``(H, W, p)``; None for an image of matrices.
+        scatter: ``(H, W, p, p)``; the centre, for an image of matrices.
+        mahalanobis: ``(H, W)``, each pixel's squared distance under its own window's fit.
+    """
+
+    location: Tensor | None
+    scatter: Tensor
+    mahalanobis: Tensor
+
+    def _model(self) -> str:
+        return _matrix(self.scatter)

@@ -1,0 +1,204 @@
+"""Maximum likelihood for n and the family's parameters, alternating with the scatter.
+
+Given the scatter's shape the likelihood depends on K numbers, so Newton's method on it is cheap.
+Its coordinates are a scale, then log(n − p + 1) if n is unknown, then the family's own.
+"""
+
+import math
+from typing import NamedTuple, Self
+
+import torch
+from torch import Tensor
+
+from ..distributions.densities import determinant_power, vector_constant, wishart_constant
+from ..families import DensityGenerator
+from ..families.base import Coordinate
+from ..linalg.basics import factor_logdet
+from ..solver.loop import Outcome, Progress, choose, iterate, take
+from .equations import mean_log
+from .methods import solve
+from .problem import SMALLEST_FORM, Estimate, Problem, Settings
+from .samples import Frame, View
+
+LARGEST_LOG_N = 18.0
+_MAX_ROUNDS = 200
+_MAX_NEWTON_STEPS = 100
+
+
+def has_unknowns(problem: Problem) -> bool:
+    return problem.n is None or bool(problem.family.unknowns())
+
+
+def _layout(problem: Problem) -> list[Coordinate]:
+    assert isinstance(problem.family, DensityGenerator)
+    degrees = [Coordinate(0.0, -12.0, LARGEST_LOG_N)] if problem.n is None else []
+    return [Coordinate(0.0, -math.inf, math.inf), *degrees, *problem.family.coordinates()]
+
+
+def completed(problem: Problem, coordinates: Tensor) -> Problem:
+    """The problem with its unknowns filled in."""
+    assert isinstance(problem.family, DensityGenerator)
+    family, values = problem.family, list(coordinates.split(1, -1))[1:]
+    if problem.n is None:
+        problem = problem._replace(n=values.pop(0).exp() + (problem.samples.p - 1))
+    return problem._replace(family=family.at_coordinates(values, problem.d))
+
+
+class Profile(NamedTuple):
+    """The likelihood at one shape: traces over their geometric mean, and the matching log det."""
+
+    problem: Problem
+    traces: Tensor
+    logdet: Tensor
+
+    @classmethod
+    def at(cls, problem: Problem, frame: Frame, view: View) -> Self:
+        level = mean_log(problem, view.forms)
+        logdet = problem.samples.p * level - factor_logdet(frame.whitener).unsqueeze(-1)
+        return cls(problem, view.forms.clamp_min(SMALLEST_FORM) * (-level).exp(), logdet)
+
+    def select(self, index: Tensor) -> Self:
+        return type(self)(self.problem.select(index), *take((self.traces, self.logdet), index))
+
+    def log_likelihood(self, coordinates: Tensor) -> Tensor:
+        problem = completed(self.problem, coordinates)
+        family, samples, n, d = problem.family, problem.samples, problem.n, problem.d
+        assert isinstance(family, DensityGenerator) and n is not None
+        p, c = samples.p, samples.c
+        # Measuring the scale from the family's own straightens the valley that Newton follows.
+        anchor = family.typical(d) if self.problem.family.unknowns() else d
+        log_stretch = anchor.log() - coordinates[:, :1]
+        value = samples.mean(family.log_h(self.traces * log_stretch.exp(), d))
+        value = value + d / 2 * (log_stretch - math.log(c))
+        if problem.mean_logdet is None:
+            return (value + vector_constant(family, d, c)).squeeze(-1)
+        value = value + determinant_power(n, p, c) * (problem.mean_logdet - self.logdet)
+        return (value + wishart_constant(family, n, p, c)).squeeze(-1)
+
+    def score(self, coordinates: Tensor) -> tuple[Tensor, Tensor]:
+        """The log-likelihood and its gradient, both with a graph."""
+        value = self.log_likelihood(coordinates)
+        (gradient,) = torch.autograd.grad(value.sum(), coordinates, create_graph=True)
+        return value, self.problem.samples.ranks.mean(gradient)
+
+    def start(self) -> Tensor:
+        problem, layout = self.problem, _layout(self.problem)
+        start = self.logdet.new_tensor([item.start for item in layout]).repeat(len(self.logdet), 1)
+        if problem.mean_logdet is not None:
+            # The shapes scatter about the centre by (their dimension) / (cn), for large n.
+            p, c = problem.samples.p, problem.samples.c
+            gap = self.logdet - p * math.log(p) - problem.mean_logdet
+            freedom = p + c * p * (p - 1) / 2 - 1
+            start[:, 1:2] = (freedom / (c * gap.clamp_min(1e-6))).clamp_min(0.5).log()
+        if not problem.family.unknowns():
+            known = completed(problem, start)
+            start[:, :1] = (known.d / known.family.typical(known.d)).log()
+        return start
+
+
+class Curvature(NamedTuple):
+    value: Tensor
+    step: Tensor
+    decrement: Tensor
+    # The inverse of minus the Hessian, zero in each coordinate that rests on a bound.
+    inverse: Tensor
+
+
+def _bounds(problem: Problem, like: Tensor) -> tuple[Tensor, Tensor]:
+    _, lower, upper = like.new_tensor(_layout(problem)).T
+    return lower, upper
+
+
+def curvature(profile: Profile, coordinates: Tensor) -> Curvature:
+    ranks = profile.problem.samples.ranks
+    with torch.inference_mode(False), torch.enable_grad():
+        leaf = coordinates.detach().clone().requires_grad_()
+        value, gradient = profile.score(leaf)
+        rows = [torch.autograd.grad(g.sum(), leaf, retain_graph=True)[0] for g in gradient.T]
+    value, gradient, hessian = value.detach(), gradient.detach(), ranks.mean(torch.stack(rows, -2))
+    lower, upper = _bounds(profile.problem, coordinates)
+    free = ~(((coordinates <= lower) & (gradient < 0)) | ((coordinates >= upper) & (gradient > 0)))
+    both = free.unsqueeze(-1) & free.unsqueeze(-2)
+    hessian = torch.where(both, hessian, torch.diag_embed(~free).to(hessian.dtype))
+    values, vectors = torch.linalg.eigh(hessian.nan_to_num(0, 0, 0))
+    # Absolute values make it an ascent where the likelihood is not concave.
+    inverse = (vectors / values.abs().clamp_min(1e-12).unsqueeze(-2)) @ vectors.mT * both
+    step = (inverse @ gradient.unsqueeze(-1)).squeeze(-1)
+    return Curvature(value, step, (step * gradient).sum(-1).abs().sqrt(), inverse)
+
+
+def _tolerance(problem: Problem, coordinates: Tensor, tol: float) -> Tensor:
+    """The score is a difference of terms as large as d, and no more exact than that allows."""
+    d = completed(problem, coordinates).d.reshape(-1)
+    return (1e-12 * d).clamp_min(tol).expand(len(coordinates))
+
+
+class _Newton(NamedTuple):
+    profile: Profile
+    tol: float
+
+    def select(self, index: Tensor) -> Self:
+        return self._replace(profile=self.profile.select(index))
+
+    def report(self, coordinates: Tensor, local: Curvature, damping: Tensor) -> Progress:
+        tolerance = _tolerance(self.profile.problem, coordinates, self.tol)
+        return Progress(coordinates, local.decrement, tolerance, (local, damping))
+
+    def step(self, progress: Progress, count: int) -> Progress:
+        coordinates, (local, damping) = progress.answer, progress.memory
+        length = damping / (local.step.abs().amax(-1) / 2).clamp_min(1)
+        trial = coordinates + local.step * length.unsqueeze(-1)
+        trial = trial.clamp(*_bounds(self.profile.problem, trial))
+        found = curvature(self.profile, trial)
+        noise = 1e-13 * (local.value.abs() + completed(self.profile.problem, trial).d.reshape(-1))
+        better = (found.value >= local.value - noise) & found.decrement.isfinite()
+        kept = choose(
+            better, (trial, found, (4 * damping).clamp_max(1)), (coordinates, local, damping / 4)
+        )
+        return self.report(*kept)
+
+
+class _Alternation(NamedTuple):
+    problem: Problem
+    settings: Settings
+
+    def select(self, index: Tensor) -> Self:
+        return self._replace(problem=self.problem.select(index))
+
+    def evaluate(self, coordinates: Tensor, frame: Frame, spent: Tensor | int) -> Progress:
+        problem, tol = self.problem, self.settings.tolerance(self.problem.samples.result_dtype)
+        inner = solve(completed(problem, coordinates), frame, self.settings)
+        frame = inner.answer.frame
+        profile = Profile.at(problem, frame, problem.samples.view(frame))
+        local = curvature(profile, coordinates)
+        residual = local.decrement.masked_fill(~inner.converged, torch.nan)
+        answer = inner.answer, coordinates, spent + inner.iterations
+        memory = profile.traces, profile.logdet, local
+        return Progress(answer, residual, 10 * _tolerance(problem, coordinates, tol), memory)
+
+    def step(self, progress: Progress, count: int) -> Progress:
+        (estimate, coordinates, spent), (traces, logdet, local) = progress.answer, progress.memory
+        tol = self.settings.tolerance(self.problem.samples.result_dtype)
+        newton = _Newton(Profile(self.problem, traces, logdet), tol)
+        first = newton.report(coordinates, local, torch.ones_like(local.value))
+        found = iterate(newton, first, _MAX_NEWTON_STEPS)
+        return self.evaluate(found.answer, estimate.frame, spent + found.iterations)
+
+
+def solve_with_unknowns(
+    problem: Problem, frame: Frame, settings: Settings
+) -> tuple[Outcome[Estimate], Tensor]:
+    """The fit, and the coordinates of its unknowns."""
+    tuned = settings._replace(method="auto", keep_history=False)
+    alternation = _Alternation(problem, tuned)
+    start = Profile.at(problem, frame, problem.samples.view(frame)).start()
+    rounds = min(settings.budget, _MAX_ROUNDS)
+    outcome = iterate(
+        alternation, alternation.evaluate(start, frame, 0), rounds, settings.keep_history
+    )
+    estimate, coordinates, spent = outcome.answer
+    outcome = outcome._replace(answer=estimate, iterations=spent)
+    if settings.method == "auto":
+        return outcome, coordinates
+    final = solve(completed(problem, coordinates), frame, settings)
+    return final._replace(converged=final.converged & outcome.converged), coordinates

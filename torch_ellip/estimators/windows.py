@@ -1,0 +1,165 @@
+"""A fit for the window around each pixel of an image."""
+
+import numbers
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from .._arrays import (
+    Array,
+    as_array,
+    device_of,
+    load,
+    require_memory,
+    require_square,
+    result_dtype,
+)
+from ..errors import InputError, require_choice, subscript
+from ..families import Family, Gaussian
+from ..families.base import Parameter, require_density
+from ..linalg.basics import apply_to_rows, congruence, squared_norm, trace
+from ..linalg.factor import whitener
+from ..solver.progress import progress_bar
+from .elliptical import EllipticalJob
+from .problem import Settings
+from .results import WindowFit
+from .samples import block_size
+from .wishart import WishartJob
+
+_REPORT = ("converged", "status", "iterations", "residual")
+
+
+def _window_size(size: Any, shape: tuple[int, ...]) -> tuple[int, int]:
+    sizes = (size, size) if isinstance(size, numbers.Integral) else tuple(size)
+    if len(sizes) != 2 or any(not 1 <= k <= limit or k % 2 != 1 for k, limit in zip(sizes, shape)):
+        raise InputError(
+            f"size must be odd, or a pair of odd numbers, and fit in the {shape[0]}×{shape[1]} "
+            f"image; got {size}."
+        )
+    return int(sizes[0]), int(sizes[1])
+
+
+def _windows(rows: Tensor, size: tuple[int, int], top: Tensor, left: Tensor) -> Tensor:
+    """The windows whose corners are each ``top`` with each ``left``, as ``(count, K, ...)``."""
+    down = (top[:, None] + torch.arange(size[0], device=rows.device)) * rows.shape[1]
+    across = left[:, None] + torch.arange(size[1], device=rows.device)
+    index = down[:, None, :, None] + across[None, :, None, :]
+    pixels = rows.flatten(0, 1).index_select(0, index.flatten())
+    return pixels.unflatten(0, (-1, size[0] * size[1]))
+
+
+def _corners(span: slice, size: int, length: int) -> np.ndarray:
+    """Windows at the border slide inward, so that each has all its samples."""
+    return np.clip(np.arange(length)[span] - size // 2, 0, length - size)
+
+
+class _Scan:
+    def __init__(
+        self, image: Array, size: tuple[int, int], job: Any, shrinkage: Any, device: torch.device
+    ) -> None:
+        self.image, self.size, self.job, self.shrinkage = image, size, job, shrinkage
+        self.device, self.masked = device, job.settings.on_failure == "mask"
+
+    def _usable(self, pixels: Tensor) -> Tensor:
+        entries = pixels.flatten(2)
+        return entries.isfinite().all(-1) & (entries != 0).any(-1)
+
+    def tile(self, down: slice, across: slice) -> dict[str, Tensor]:
+        height, width = self.image.shape[:2]
+        top, left = _corners(down, self.size[0], height), _corners(across, self.size[1], width)
+        dtype = result_dtype(self.image)
+        region = self.image[top[0] : top[-1] + self.size[0], left[0] : left[-1] + self.size[1]]
+        pixels, own = (
+            load(region, dtype, self.device),
+            load(self.image[down, across], dtype, self.device),
+        )
+        if not self.masked and (bad := ~pixels.flatten(2).isfinite().all(-1)).any():
+            place = subscript(
+                "image", (bad.nonzero()[0].cpu().numpy() + np.array([top[0], left[0]])).tolist()
+            )
+            raise InputError(
+                f'{place} holds NaN or infinity. on_failure="mask" treats it as no data.'
+            )
+        corners = [torch.as_tensor(x - x[0], device=self.device) for x in (top, left)]
+        weights = None
+        if self.masked and not (usable := self._usable(pixels)).all():
+            weights = _windows(usable, self.size, *corners) & self._usable(own).view(-1, 1)
+            weights = weights.unflatten(0, own.shape[:2])
+        self.job.name, self.job.first_index = "the window at image", (down.start, across.start)
+        windows = _windows(pixels, self.size, *corners).unflatten(0, own.shape[:2])
+        fit = self.job.fit(windows, weights, self.shrinkage)
+        fields = {key: getattr(fit, key) for key in _REPORT}
+        if isinstance(self.job, WishartJob):
+            distance = trace(congruence(whitener(fit.center), own))
+            return fields | {"scatter": fit.center, "mahalanobis": distance}
+        distance = squared_norm(apply_to_rows(whitener(fit.scaled_scatter()), own - fit.location))
+        return fields | {"scatter": fit.scatter, "location": fit.location, "mahalanobis": distance}
+
+
+@torch.no_grad()
+def fit_windows(
+    image: Any,
+    size: int | tuple[int, int],
+    family: Family = Gaussian(),
+    location: Any = "joint",
+    *,
+    n: Parameter | None = None,
+    shrinkage: float | str = 0.0,
+    tol: float | None = None,
+    max_iter: int | None = None,
+    on_failure: str = "raise",
+    progress: bool = False,
+    device: Any = None,
+) -> WindowFit:
+    """Fit the window around every pixel, a tile at a time, so that memory stays bounded.
+
+    The result has the image's height and width, and no gradient. Windows at the border slide
+    inward.
+
+    Args:
+        image: ``(H, W, p)`` vectors for ``fit_elliptical``; or, if ``n`` is given, ``(H, W, p, p)``
+            sums of n outer products for ``fit_wishart``.
+        size: the window's odd side, or its height and width.
+        location: as in ``fit_elliptical``. Single-look radar data has the known location 0.
+        on_failure: with "mask", a pixel that is NaN, infinite or all zero is no data. It is
+            flagged, and left out of its neighbours' windows.
+
+    The other arguments are those of ``fit_wishart``.
+    """
+    require_choice("on_failure", on_failure, ("raise", "mask"))
+    image = as_array(image, "image")
+    shape, home = tuple(image.shape), device_of(image)
+    if len(shape) != (3 if n is None else 4):
+        raise InputError(
+            f"image must be (H, W, p) vectors or, with n, (H, W, p, p) matrices; got {shape}."
+        )
+    settings = Settings(tol=tol, max_iter=max_iter, on_failure=on_failure)
+    job: Any = EllipticalJob(family, location, settings)
+    if n is not None:
+        require_square(shape, "image")
+        job = WishartJob(n, require_density(family, "An image of matrices", known=False), settings)
+    height, width, p = shape[:3]
+    remedy = f"Is p = {p:,} meant? The channels belong in the last axis."
+    require_memory(
+        height * width * p * p * result_dtype(image).itemsize, home, "The result", remedy
+    )
+    scan = _Scan(image, _window_size(size, shape), job, shrinkage, torch.device(device or home))
+    reals = scan.size[0] * scan.size[1] * int(np.prod(shape[2:])) + p * p
+    pixels = max(1, (8 if scan.device.type == "cpu" else 1) * block_size(scan.device) // reals)
+    columns, rows = min(width, pixels), max(1, pixels // width)
+
+    fields: dict[str, Any] = {"location": None}
+    with progress_bar(progress, height * width, "window") as advance:
+        for top in range(0, height, rows):
+            for left in range(0, width, columns):
+                place = slice(top, top + rows), slice(left, left + columns)
+                for key, value in scan.tile(*place).items():
+                    if fields.get(key) is None:
+                        fields[key] = value.new_empty(
+                            (height, width, *value.shape[2:]), device=home
+                        )
+                    fields[key][place] = value
+                advance(value.shape[0] * value.shape[1])
+    return WindowFit(**fields)

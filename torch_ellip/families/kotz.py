@@ -1,0 +1,153 @@
+"""The Kotz family and its special cases."""
+
+import math
+from typing import Any, Self
+
+import torch
+from torch import Tensor
+
+from .base import Coordinate, DensityGenerator, Parameter, above
+from .law import RadialLaw, standard_gamma
+
+_LOG_B = Coordinate(0.0, math.log(0.02), math.log(50))
+# log((d/2 + a − 1) / (d/2)), so that the start is a = 1.
+_LOG_A = Coordinate(0.0, -16.0, 10.0)
+
+
+class Gaussian(DensityGenerator):
+    """h(q) = exp(−q/2): the normal and Wishart laws. Every weight is 1."""
+
+    closed_form = True
+
+    def log_h(self, q: Tensor, d: Tensor) -> Tensor:
+        return q / -2
+
+    def weight(self, q: Tensor, d: Tensor) -> Tensor:
+        return torch.ones_like(q)
+
+    def typical(self, d: Tensor) -> Tensor:
+        return d
+
+    def law(self, d: Tensor) -> RadialLaw:
+        one = d.new_ones(())
+        return _KotzLaw(one, one, d.new_full((), -math.log(2)), d)
+
+
+class Kotz(DensityGenerator):
+    """h(q) = q^(a−1)·exp(−r·q^b), for a > 1 − d/2 and b, r > 0.
+
+    None estimates ``a`` or ``b``; an estimate of b stays within [0.02, 50]. No data can tell ``r``
+    from the scale of Σ, so None chooses the r at which log Q peaks at log d, as a Gaussian's does.
+    """
+
+    closed_form = True
+    parameter_names: tuple[str, ...] = ("a", "b", "r")
+
+    def __init__(
+        self, a: Parameter | None = None, b: Parameter | None = None, r: Parameter | None = None
+    ) -> None:
+        self.a = above(a, -math.inf, "a", "real")
+        self.b = above(b, 0, "b", "positive")
+        self.r = above(r, 0, "r", "positive")
+
+    def _a(self) -> Any:
+        return self.a
+
+    def log_h(self, q: Tensor, d: Tensor) -> Tensor:
+        log_q = q.clamp_min(torch.finfo(q.dtype).tiny).log()
+        return (self._a() - 1) * log_q - self._tail(log_q)
+
+    def _tail(self, log_q: Tensor) -> Tensor:
+        """r·q^b, whose two factors can overflow apart."""
+        log_r = self.r.log() if isinstance(self.r, Tensor) else math.log(self.r)
+        return (self.b * log_q + log_r).exp()
+
+    def weight(self, q: Tensor, d: Tensor) -> Tensor:
+        return (2 * self.b * self._tail(q.log()) - 2 * (self._a() - 1)) / q
+
+    def for_field(self, c: int, d: Tensor) -> Self:
+        above(self._a(), 1 - d.detach() / 2, "a", "greater than 1 − d/2, where d = c·n·p")
+        return self
+
+    def law(self, d: Tensor) -> RadialLaw:
+        family = self.in_double(d.device)
+        return _KotzLaw(family._a() + torch.zeros_like(d), family.b, family.r.log(), d)
+
+    def coordinates(self) -> list[Coordinate]:
+        return [{"a": _LOG_A, "b": _LOG_B}[name] for name in self.unknowns() if name != "r"]
+
+    def at_coordinates(self, values: list[Tensor], d: Tensor) -> Self:
+        remaining = iter(values)
+        family = self
+        if "a" in self.unknowns():
+            family = family.replace(a=1 + d / 2 * next(remaining).expm1())
+        if self.b is None:
+            family = family.replace(b=next(remaining).exp())
+        if self.r is None:
+            family = family.replace(r=(d / 2 + family._a() - 1) / family.b * d**-family.b)
+        return family
+
+
+class _TwoParameterKotz(Kotz):
+    parameter_names = ("b", "r")
+
+    def __init__(self, b: Parameter | None = None, r: Parameter | None = None) -> None:
+        self.b = above(b, 0, "b", "positive")
+        self.r = above(r, 0, "r", "positive")
+
+    @property
+    def a(self) -> Any:  # type: ignore[override]
+        return self._a()
+
+
+class Weibull(_TwoParameterKotz):
+    """Kotz with a = b."""
+
+    def _a(self) -> Any:
+        return self.b
+
+
+class GeneralizedGaussian(_TwoParameterKotz):
+    """Kotz with a = 1: h(q) = exp(−r·q^b)."""
+
+    def _a(self) -> Any:
+        return 1.0
+
+
+class _KotzLaw(RadialLaw):
+    """r·Q^b ~ Gamma(shape)."""
+
+    def __init__(self, a: Tensor, b: Tensor, log_r: Tensor, d: Tensor) -> None:
+        self.a, self.b, self.log_r, self.d = a, b, log_r, d
+        self.shape = (d / 2 + a - 1) / b
+
+    def _from_gamma(self, log_gamma: Tensor) -> Tensor:
+        return ((log_gamma - self.log_r) / self.b).exp()
+
+    def log_normalizer(self) -> Tensor:
+        return self.shape.lgamma() - self.b.log() - self.shape * self.log_r
+
+    def fisher(self) -> Tensor:
+        return 2 * self.b.square() * self.shape / self.d
+
+    def moment(self, order: float) -> Tensor:
+        power = order / self.b
+        return ((self.shape + power).lgamma() - self.shape.lgamma() - power * self.log_r).exp()
+
+    def mean_log(self) -> Tensor:
+        return (self.shape.digamma() - self.log_r) / self.b
+
+    def mean_log_h(self) -> Tensor:
+        return (self.a - 1) * self.mean_log() - self.shape
+
+    def peak(self, k: Tensor) -> Tensor:
+        return self._from_gamma(((k / 2 + self.a - 1) / self.b).log())
+
+    def rsample(self, shape: torch.Size) -> Tensor:
+        # Gamma(s) = Gamma(s+1)·U^(1/s), whose logarithm does not underflow for a small s.
+        uniform = 1 - torch.rand(shape, dtype=torch.float64, device=self.d.device)
+        boosted = standard_gamma(self.shape + 1, shape)
+        return self._from_gamma(boosted.log() + uniform.log() / self.shape)
+
+    def survival(self, q: Tensor) -> Tensor:
+        return torch.special.gammaincc(self.shape, (self.log_r + self.b * q.log()).exp())

@@ -1,0 +1,91 @@
+"""The Student t family."""
+
+import math
+from typing import Self
+
+import scipy.special
+import torch
+from torch import Tensor
+
+from .base import Coordinate, DensityGenerator, Parameter, above
+from .law import RadialLaw, standard_gamma
+
+
+class StudentT(DensityGenerator):
+    """h(q) = (1 + q/ν)^(−(ν+d)/2), with weights (ν+d)/(ν+q).
+
+    ``nu`` is positive, or None to estimate it. An estimate stops at 100,000·d, which is the
+    Gaussian limit.
+    """
+
+    closed_form = True
+    parameter_names = ("nu",)
+
+    def __init__(self, nu: Parameter | None = None) -> None:
+        self.nu = above(nu, 0, "nu", "positive (Gaussian() is the limit of a large nu)")
+
+    def log_h(self, q: Tensor, d: Tensor) -> Tensor:
+        return (self.nu + d) / -2 * torch.log1p(q / self.nu)
+
+    def weight(self, q: Tensor, d: Tensor) -> Tensor:
+        return (self.nu + d) / (self.nu + q)
+
+    def typical(self, d: Tensor) -> Tensor:
+        return d
+
+    def law(self, d: Tensor) -> RadialLaw:
+        return _StudentLaw(self.in_double(d.device).nu, d)
+
+    def coordinates(self) -> list[Coordinate]:
+        # log(1 + d/ν): the likelihood is regular in it at the Gaussian limit.
+        return [Coordinate(1.0, 1e-5, 20.0)] if self.nu is None else []
+
+    def at_coordinates(self, values: list[Tensor], d: Tensor) -> Self:
+        return self.replace(nu=d / values[0].expm1()) if values else self
+
+
+def _log_gamma_ratio(a: Tensor, b: Tensor) -> Tensor:
+    """log Γ(a+b) − log Γ(a) − b·log a, by Stirling's series where the terms would cancel."""
+    series = (a + b - 0.5) * (b / a).log1p() - b
+    series = series - b / (12 * a * (a + b)) + (a**-3 - (a + b) ** -3) / 360
+    return torch.where(a > 200, series, (a + b).lgamma() - a.lgamma() - b * a.log())
+
+
+class _StudentLaw(RadialLaw):
+    """Q = ν·χ²(d)/χ²(ν)."""
+
+    def __init__(self, nu: Tensor, d: Tensor) -> None:
+        self.nu, self.d = nu, d
+
+    def log_normalizer(self) -> Tensor:
+        half = self.d / 2
+        return half.lgamma() + half * math.log(2) - _log_gamma_ratio(self.nu / 2, half)
+
+    def fisher(self) -> Tensor:
+        return self.nu / (self.nu + self.d + 2)
+
+    def moment(self, order: float) -> Tensor:
+        half, power = self.d / 2, self.d.new_full((), order)
+        rest = (self.nu / 2 - order).clamp_min(1e-300)
+        ratio = _log_gamma_ratio(half, power) - _log_gamma_ratio(rest, power)
+        value = ratio.exp() * (self.nu * half / rest) ** order
+        return torch.where(self.nu > 2 * order, value, torch.inf)
+
+    def mean_log(self) -> Tensor:
+        return self.nu.log() + (self.d / 2).digamma() - (self.nu / 2).digamma()
+
+    def mean_log_h(self) -> Tensor:
+        half = (self.nu + self.d) / 2
+        return half * ((self.nu / 2).digamma() - half.digamma())
+
+    def peak(self, k: Tensor) -> Tensor:
+        return k * self.nu / (self.nu + self.d - k)
+
+    def rsample(self, shape: torch.Size) -> Tensor:
+        return self.nu * standard_gamma(self.d / 2, shape) / standard_gamma(self.nu / 2, shape)
+
+    def survival(self, q: Tensor) -> Tensor:
+        # torch has no incomplete beta function.
+        arguments = (self.nu / 2, self.d / 2, self.nu / (self.nu + q))
+        value = scipy.special.betainc(*(x.numpy(force=True) for x in arguments))
+        return torch.as_tensor(value, device=q.device)

@@ -1,0 +1,97 @@
+"""Weight functions with no density, for vectors."""
+
+from collections.abc import Callable
+from typing import Self
+
+import scipy.special
+import torch
+from torch import Tensor
+
+from ..errors import InputError
+from .base import Family
+
+
+class Tyler(Family):
+    """Tyler's weights u₂ = p/t and u₁ = √(p/t). They fix no scale: the scatter has determinant 1."""
+
+    closed_form = True
+    fixes_scale = False
+
+    def weight(self, q: Tensor, d: Tensor) -> Tensor:
+        return d / q
+
+    def location_weight(self, q: Tensor, d: Tensor) -> Tensor:
+        return (d / q).sqrt()
+
+
+class Huber(Family):
+    """Huber's weights u₂ = min(1, k/t)/b and u₁ = min(1, √(k/t)).
+
+    A share ``quantile`` of Gaussian samples has t < k, and b makes the scatter their covariance.
+    """
+
+    closed_form = True
+
+    def __init__(self, quantile: float = 0.9) -> None:
+        if not 0 < quantile < 1:
+            raise InputError(f"quantile must lie strictly between 0 and 1; got {quantile}.")
+        self.quantile = float(quantile)
+
+    def _constants(self, dimension: Tensor) -> tuple[float, float]:
+        d = float(dimension)
+        corner = float(scipy.special.chdtri(d, 1 - self.quantile))
+        return corner, float(scipy.special.chdtr(d + 2, corner)) + corner * (1 - self.quantile) / d
+
+    def for_field(self, c: int, d: Tensor) -> Self:
+        # Reading d waits for the device, so a fit does it once.
+        constants = self._constants(d)
+        return self.replace(_constants=lambda _: constants)
+
+    def weight(self, q: Tensor, d: Tensor) -> Tensor:
+        corner, consistency = self._constants(d)
+        return corner / consistency / q.clamp_min(corner)
+
+    def location_weight(self, q: Tensor, d: Tensor) -> Tensor:
+        corner, _ = self._constants(d)
+        return (corner / q.clamp_min(corner)).sqrt()
+
+    def __repr__(self) -> str:
+        return f"Huber(quantile={self.quantile:g})"
+
+
+class Maronna(Family):
+    """Any location weight ``u1`` and scatter weight ``u2``.
+
+    Each maps a tensor of t = (x−μ)ᴴΣ⁻¹(x−μ) to weights, elementwise. A solution needs t·u2(t) to
+    increase past p.
+    """
+
+    _c = 1
+
+    def __init__(self, u1: Callable[[Tensor], Tensor], u2: Callable[[Tensor], Tensor]) -> None:
+        if not (callable(u1) and callable(u2)):
+            raise InputError("u1 and u2 must be functions from a tensor of t to its weights.")
+        self.u1, self.u2 = u1, u2
+
+    def for_field(self, c: int, d: Tensor) -> Self:
+        return self.replace(_c=c)
+
+    def weight(self, q: Tensor, d: Tensor) -> Tensor:
+        return self.u2(q / self._c) * torch.ones_like(q)
+
+    def location_weight(self, q: Tensor, d: Tensor) -> Tensor:
+        return self.u1(q / self._c) * torch.ones_like(q)
+
+
+class Textured(Family):
+    """The weights 1/τ = p/(t + ε) of the compound Gaussian, at a scatter of determinant 1."""
+
+    closed_form = True
+    parameter_names = ("floor",)
+    fixes_scale = False
+
+    def __init__(self, floor: Tensor) -> None:
+        self.floor = floor  # c·ε, in the units of q
+
+    def weight(self, q: Tensor, d: Tensor) -> Tensor:
+        return d / (q + self.floor)

@@ -1,0 +1,138 @@
+"""Short formulas on batches of real or complex matrices."""
+
+import torch
+from torch import Tensor
+
+
+def field_size(x: Tensor) -> int:
+    """The c of the formulas: real numbers per entry."""
+    return 2 if x.is_complex() else 1
+
+
+def hermitian(x: Tensor) -> Tensor:
+    return (x + x.mH).mul_(0.5)
+
+
+def diagonal(x: Tensor) -> Tensor:
+    """The real part of the diagonal."""
+    entries = x.diagonal(0, -2, -1)
+    return entries.real if x.is_complex() else entries
+
+
+def trace(x: Tensor) -> Tensor:
+    return diagonal(x).sum(-1)
+
+
+def identity_like(x: Tensor) -> Tensor:
+    return torch.eye(x.shape[-1], dtype=x.dtype, device=x.device)
+
+
+def add_identity(x: Tensor, amount: Tensor) -> Tensor:
+    """x + amount·I, with one amount per matrix."""
+    return torch.addcmul(x, amount[..., None, None], identity_like(x))
+
+
+def traceless(x: Tensor) -> Tensor:
+    return add_identity(x, trace(x) / -x.shape[-1])
+
+
+def congruence(factor: Tensor, x: Tensor) -> Tensor:
+    """factor · x · factorᴴ."""
+    return factor @ x @ factor.mH
+
+
+def sandwich(x: Tensor, factor: Tensor) -> Tensor:
+    """factorᴴ · x · factor for Hermitian x (..., K, p, p) and a factor (..., p, m) shared by the K.
+
+    Stacking the K matrices makes it two large products, and not 2K small ones.
+    """
+    count, (p, m) = x.shape[-3], factor.shape[-2:]
+    half = (x.flatten(-3, -2) @ factor).unflatten(-2, (count, p)).mH
+    return (half.flatten(-3, -2) @ factor).unflatten(-2, (count, m))
+
+
+def shrink(x: Tensor, amount: Tensor) -> Tensor:
+    """Move toward the multiple of the identity that has the same trace."""
+    return add_identity(x * (1 - amount[..., None, None]), amount * trace(x) / x.shape[-1])
+
+
+def real_view(x: Tensor) -> Tensor:
+    """Interleave real and imaginary parts along the last axis."""
+    return torch.view_as_real(x.resolve_conj()).flatten(-2) if x.is_complex() else x
+
+
+def field_view(x: Tensor, is_complex: bool) -> Tensor:
+    """Undo ``real_view``."""
+    if not is_complex:
+        return x
+    pairs = x.unflatten(-1, (x.shape[-1] // 2, 2))
+    return torch.complex(pairs[..., 0], pairs[..., 1])
+
+
+def real_entries(x: Tensor) -> Tensor:
+    """Matrices as real vectors whose dot product is Re tr(a·bᴴ)."""
+    return real_view(x.flatten(-2))
+
+
+def real_product(a: Tensor, b: Tensor) -> Tensor:
+    """Re(conj(a)·b), elementwise."""
+    if a.is_complex() and b.is_complex():
+        return torch.addcmul(a.real * b.real, a.imag, b.imag)
+    return a.real * b.real
+
+
+def frobenius_inner(a: Tensor, b: Tensor) -> Tensor:
+    return (real_entries(a) * real_entries(b)).sum(-1)
+
+
+def safe_sqrt(x: Tensor) -> Tensor:
+    """The square root, with gradient 0 at 0, as a norm needs."""
+    if not x.requires_grad:
+        return x.sqrt()
+    zero = x == 0
+    return x.masked_fill(zero, 1).sqrt().masked_fill(zero, 0)
+
+
+def factor_logdet(factor: Tensor, dtype: torch.dtype | None = None) -> Tensor:
+    """log det(factor · factorᴴ) for a triangular factor with a positive diagonal."""
+    return 2 * diagonal(factor).to(dtype).log().sum(-1)
+
+
+def vectorize(x: Tensor) -> Tensor:
+    """The independent real entries of Hermitian matrices, scaled to keep the Frobenius norm."""
+    p = x.shape[-1]
+    rows, columns = torch.triu_indices(p, p, 1, device=x.device)
+    upper = x.flatten(-2).index_select(-1, rows * p + columns)
+    return torch.cat([diagonal(x), real_view(upper) * 2**0.5], -1)
+
+
+def unpack_hermitian(entries: Tensor, like: Tensor) -> Tensor:
+    """The Hermitian part of the matrices whose ``real_entries`` are given."""
+    return hermitian(field_view(entries, like.is_complex()).view(like.shape))
+
+
+def apply_to_rows(matrix: Tensor, vectors: Tensor) -> Tensor:
+    """matrix · v for each vector (..., p), as one product if they share the matrix."""
+    if matrix.ndim == 2:
+        return vectors @ matrix.mT
+    return torch.einsum("...ij,...j->...i", matrix, vectors)
+
+
+def squared_norm(vectors: Tensor) -> Tensor:
+    return real_view(vectors).square().sum(-1)
+
+
+def real_embedding(x: Tensor) -> Tensor:
+    """The real matrix that acts on ``real_view(v)`` as x acts on v."""
+    if not x.is_complex():
+        return x
+    rows = x.conj().resolve_conj()
+    return torch.stack([real_view(rows), real_view(rows * 1j)], -2).flatten(-3, -2)
+
+
+def from_real_gram(gram: Tensor, is_complex: bool) -> Tensor:
+    """Σ v·vᴴ from the same sum over ``real_view(v)``."""
+    if not is_complex:
+        return gram
+    real = gram[..., ::2, ::2] + gram[..., 1::2, 1::2]
+    return torch.complex(real, gram[..., 1::2, ::2] - gram[..., ::2, 1::2])

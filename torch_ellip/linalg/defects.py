@@ -1,0 +1,79 @@
+"""Tests of matrices that cost O(p²) each and do not depend on any channel's units."""
+
+import torch
+from torch import Tensor
+
+from .basics import diagonal, real_entries, real_product
+
+
+def rounding_tolerance(dtype: torch.dtype) -> float:
+    """The relative asymmetry put down to rounding.
+
+    It is wide in double precision, because such matrices were often computed in single.
+    """
+    eps = torch.finfo(dtype).eps
+    return 1e-5 if eps < 1e-10 else max(1e-4, 8 * eps)
+
+
+def correlation(x: Tensor) -> Tensor:
+    """Scale to a unit diagonal. A zero row stays zero; a negative diagonal entry gives NaN."""
+    entries = diagonal(x)
+    scale = (entries + torch.finfo(entries.dtype).tiny).rsqrt_()
+    return (x * scale.unsqueeze(-1)).mul_(scale.unsqueeze(-2))
+
+
+def _largest(entries: Tensor, whole: bool) -> Tensor:
+    return entries.amax() if whole else entries.amax(-1)
+
+
+def asymmetry(x: Tensor, whole: bool = False) -> Tensor:
+    """The largest entry of x − xᴴ, in each matrix or in the ``whole`` batch."""
+    difference = real_entries(x - x.mH)
+    # Real parts come in pairs of opposite sign; imaginary parts do not.
+    return _largest(difference.abs_() if x.is_complex() else difference, whole)
+
+
+def excess_correlation(unit: Tensor, whole: bool = False) -> Tensor:
+    """By how much an entry of a ``correlation`` exceeds 1, as none does if it is semidefinite."""
+    if unit.is_complex():
+        return _largest(real_product(unit, unit).flatten(-2), whole).sqrt() - 1
+    entries = unit.flatten(-2)
+    return torch.maximum(_largest(entries, whole), -entries.amin(() if whole else -1)) - 1
+
+
+def is_hermitian(x: Tensor, tolerance: float) -> Tensor:
+    """For matrices with a positive diagonal."""
+    return asymmetry(correlation(x.detach())) <= tolerance
+
+
+def singular_condition(dtype: torch.dtype, p: int) -> float:
+    """The ``condition`` beyond which a matrix of this type cannot be told from a singular one."""
+    return 1 / max(2 * torch.finfo(dtype).eps, 8 * p * torch.finfo(torch.float64).eps)
+
+
+def condition(factor: Tensor, inverse: Tensor) -> Tensor:
+    """The sum of Σᵢᵢ·(Σ⁻¹)ᵢᵢ for Σ = factor·factorᴴ: how much Σ amplifies rounding."""
+    rows = torch.linalg.vector_norm(factor, dim=-1)
+    return rows.mul_(torch.linalg.vector_norm(inverse, dim=-2)).square_().sum(-1)
+
+
+def rank(x: Tensor, dtype: torch.dtype) -> Tensor:
+    """How many directions of a semidefinite matrix stand clear of this type's rounding."""
+    values = torch.linalg.eigvalsh(correlation(x).nan_to_num(0.0, 0.0, 0.0))
+    return (values * singular_condition(dtype, x.shape[-1]) > 4).sum(-1)
+
+
+def independent_channels(x: Tensor, dtype: torch.dtype) -> list[int]:
+    """The channels of one semidefinite matrix that earlier channels do not determine."""
+    vectors = torch.linalg.eigh(correlation(x).nan_to_num(0.0, 0.0, 0.0)).eigenvectors
+    null = vectors[:, : len(x) - int(rank(x, dtype))]
+    dropped = set()
+    # Eliminate on the null space: each of its directions removes the last channel that has a
+    # real part in it.
+    for _ in range(null.shape[1]):
+        size = torch.linalg.vector_norm(null, dim=1)
+        channel = int((size > 0.05 * size.max()).nonzero()[-1])
+        row = null[channel] / size[channel]
+        null = null - torch.outer(null @ row.conj(), row)
+        dropped.add(channel)
+    return [channel for channel in range(len(x)) if channel not in dropped]

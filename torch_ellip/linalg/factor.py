@@ -1,0 +1,80 @@
+"""Cholesky factors and their inverses."""
+
+import torch
+from torch import Tensor
+
+from ..errors import InputError, first
+from . import small
+from .basics import diagonal, hermitian, identity_like
+
+_SMALL_COUNT = 512
+
+
+def cholesky(x: Tensor) -> Tensor:
+    """The lower factor, without waiting for the device. See ``failed``."""
+    if small.applies(x, _SMALL_COUNT) and not x.requires_grad:
+        return small.cholesky(x)
+    factor, info = torch.linalg.cholesky_ex(x)
+    flags = info.bool()[..., None, None]
+    if x.requires_grad:
+        return factor.masked_fill(flags, torch.nan)
+    factor[..., -1:, -1:].masked_fill_(flags, torch.nan)
+    return factor
+
+
+def failed(factor: Tensor) -> Tensor:
+    """Where ``cholesky`` met a matrix that is not finite and positive definite."""
+    return ~diagonal(factor).sum(-1).isfinite()
+
+
+def refuse_indefinite(x: Tensor, flags: Tensor, name: str) -> None:
+    """Raise for the first flagged matrix, telling NaN from a lack of positivity."""
+    if not flags.any():
+        return
+    require_finite(x, name)
+    raise InputError(
+        f"{first(name, flags)} is not positive definite in {x.dtype}. If its rank is low, drop "
+        "the redundant channels or shrink it toward the identity; if it is only ill-conditioned, "
+        "use double precision."
+    )
+
+
+def require_finite(x: Tensor, name: str) -> None:
+    flags = ~x.isfinite().flatten(-2).all(-1)
+    if flags.any():
+        raise InputError(f"{first(name, flags)} holds NaN or infinity. Remove or repair it.")
+
+
+def checked_cholesky(x: Tensor, name: str) -> Tensor:
+    factor = cholesky(x)
+    refuse_indefinite(x, failed(factor), name)
+    return factor
+
+
+def invert_lower(factor: Tensor) -> Tensor:
+    if small.applies(factor, _SMALL_COUNT) and not factor.requires_grad:
+        return small.invert_lower(factor)
+    return torch.linalg.solve_triangular(factor, identity_like(factor), upper=False)
+
+
+def whitener(x: Tensor) -> Tensor:
+    """The lower triangular w with w·x·wᴴ = I."""
+    return invert_lower(cholesky(x))
+
+
+def orthonormalize(x: Tensor) -> Tensor:
+    """The Q of a QR factorization with positive R, for columns that are far from dependent."""
+    factor = torch.linalg.cholesky_ex(x.mH @ x).L
+    return torch.linalg.solve_triangular(factor.mH, x, upper=True, left=False)
+
+
+def nudge(inverse_factor: Tensor, change: Tensor) -> Tensor:
+    """To first order, the ``whitener`` after the whitened matrix moves from I to I + change."""
+    lower = change.tril() - torch.diag_embed(diagonal(change) / 2)
+    return inverse_factor - lower @ inverse_factor
+
+
+def unwhiten(inverse_factor: Tensor) -> Tensor:
+    """The matrix that has this ``whitener``."""
+    factor = invert_lower(inverse_factor)
+    return hermitian(factor @ factor.mH)

@@ -1,0 +1,136 @@
+"""Functions of Hermitian matrices, through one autograd function."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .._arrays import as_companion, as_tensor, require_square, without_autocast
+from ..errors import InputError, first
+from .basics import add_identity, diagonal, hermitian, real_entries
+from .eigen import eigh
+from .factor import cholesky, failed, refuse_indefinite, require_finite
+from .first_order import first_order
+from .spectra import Exp, Floor, FlooredLog, Log, Power, Spectrum
+
+
+def _require_hermitian(x: Tensor, part: Tensor, spectrum: Spectrum, name: str) -> None:
+    # The exponential turns absolute errors into relative ones, so its scale is at least 1.
+    scale = diagonal(part).abs().amax(-1).clamp_min(1 if isinstance(spectrum, Exp) else 0)
+    flags = ~(real_entries(x - part).abs().amax(-1) <= 4e-3 * scale)
+    if flags.any():
+        require_finite(x, name)
+        raise InputError(
+            f"{first(name, flags)} is not symmetric (Hermitian). Pass (x + x.mH) / 2 if that "
+            "is what you mean."
+        )
+
+
+class _MatrixFunction(torch.autograd.Function):
+    @staticmethod
+    def forward(x: Tensor, spectrum: Spectrum, name: str | None) -> tuple[Tensor, Tensor, Tensor]:
+        part = hermitian(x)
+        checked = name is not None and not torch.compiler.is_compiling()
+        if checked:
+            _require_hermitian(x, part, spectrum, str(name))
+        values, vectors = eigh(part)
+        if checked and (flags := spectrum.outside(values)) is not None:
+            refuse_indefinite(x, flags, str(name))
+        return (vectors * spectrum.value(values).unsqueeze(-2)) @ vectors.mH, values, vectors
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: Any, output: Any) -> None:
+        ctx.spectrum = inputs[1]
+        ctx.mark_non_differentiable(output[1], output[2])
+        ctx.save_for_backward(inputs[0], output[1], output[2])
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Tensor) -> Any:
+        x, values, vectors = ctx.saved_tensors
+        with without_autocast(x.device):
+            rotated = vectors.mH @ hermitian(gradients[0]) @ vectors
+            weighed = ctx.spectrum.weigh(rotated, values.unsqueeze(-1), values.unsqueeze(-2))
+            return first_order(vectors @ weighed @ vectors.mH, x), None, None
+
+    @staticmethod
+    def vmap(info: Any, in_dims: Any, *args: Any) -> Any:
+        return _MatrixFunction.apply(args[0].movedim(in_dims[0], 0), *args[1:]), (0, 0, 0)
+
+
+def matrix_function(x: Tensor, spectrum: Spectrum, name: str | None = None) -> Tensor:
+    """f of the Hermitian part of x. With a ``name``, bad input raises an error that uses it."""
+    with without_autocast(x.device):
+        return _MatrixFunction.apply(x, spectrum, name)[0]
+
+
+def _checked(x: Any, spectrum: Spectrum) -> Tensor:
+    x = as_tensor(x, "x")
+    require_square(x.shape, "x")
+    return matrix_function(x, spectrum, "x")
+
+
+def logm(x: Tensor) -> Tensor:
+    """The logarithm of positive definite matrices ``(..., p, p)``."""
+    return _checked(x, Log())
+
+
+def expm(x: Tensor) -> Tensor:
+    """The exponential of Hermitian matrices ``(..., p, p)``."""
+    return _checked(x, Exp())
+
+
+def sqrtm(x: Tensor) -> Tensor:
+    """The Hermitian square root of positive semidefinite matrices ``(..., p, p)``."""
+    return _checked(x, Power(0.5))
+
+
+def invsqrtm(x: Tensor) -> Tensor:
+    """The Hermitian inverse square root of positive definite matrices ``(..., p, p)``."""
+    return _checked(x, Power(-0.5))
+
+
+def powm(x: Tensor, exponent: float | Tensor) -> Tensor:
+    """A real power of positive definite matrices ``(..., p, p)``.
+
+    A tensor ``exponent`` broadcasts against the batch and is differentiable, at the cost of a
+    second decomposition.
+    """
+    if not isinstance(exponent, Tensor):
+        return _checked(x, Power(float(exponent)))
+    logarithm = logm(x)
+    exponent = as_companion(exponent, "exponent", logarithm.dtype.to_real(), logarithm.device)
+    return matrix_function(logarithm * exponent[..., None, None], Exp())
+
+
+def _mean_eigenvalue(x: Tensor) -> Tensor:
+    """A positive scale even for a zero or an indefinite matrix."""
+    mean = diagonal(x).abs().mean(-1)
+    return mean.masked_fill(mean == 0, 1)
+
+
+def _floor_all(x: Tensor, threshold: float) -> Tensor:
+    scale = _mean_eigenvalue(x)[..., None, None]
+    return matrix_function(x / scale, Floor(threshold)) * scale
+
+
+def floor_eigenvalues(x: Tensor, threshold: float) -> Tensor:
+    """Raise each eigenvalue to at least ``threshold`` times the matrix's mean eigenvalue."""
+    # Choosing matrices by value would stall a GPU, and cannot be compiled or vmapped.
+    if not x.is_cpu or torch.compiler.is_compiling() or torch._C._are_functorch_transforms_active():
+        return _floor_all(x, threshold)
+    flat = hermitian(x).reshape(-1, *x.shape[-2:])
+    fixed = flat.detach()
+    margin = add_identity(fixed, _mean_eigenvalue(fixed) * -threshold)
+    (low,) = failed(cholesky(margin)).nonzero(as_tuple=True)
+    if len(low) == len(flat):
+        return _floor_all(x, threshold)
+    if len(low):
+        flat = flat.index_copy(0, low, _floor_all(flat.index_select(0, low), threshold))
+    return flat.view(x.shape)
+
+
+def floored_logm(x: Tensor, threshold: float) -> Tensor:
+    """``logm(floor_eigenvalues(x, threshold))`` in one decomposition."""
+    scale = _mean_eigenvalue(x)
+    logarithm = matrix_function(x / scale[..., None, None], FlooredLog(threshold))
+    return add_identity(logarithm, scale.log())

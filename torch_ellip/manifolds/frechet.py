@@ -1,0 +1,109 @@
+"""The weighted Fréchet mean of positive definite matrices."""
+
+from typing import Any, NamedTuple, Self
+
+import torch
+from torch import Tensor
+from torch.linalg import vector_norm
+
+from .._arrays import as_shares, as_tensor, broadcast_shapes, double_dtype, require_square
+from ..errors import ConvergenceError, InputError, first
+from ..linalg.basics import (
+    add_identity,
+    diagonal,
+    hermitian,
+    real_entries,
+    sandwich,
+    trace,
+    traceless,
+    unpack_hermitian,
+)
+from ..linalg.defects import is_hermitian, rounding_tolerance
+from ..linalg.factor import checked_cholesky, nudge, unwhiten, whitener
+from ..linalg.functions import matrix_function
+from ..linalg.spectra import Exp, Log
+from ..solver.collective import Ranks
+from ..solver.implicit import root_offset
+from ..solver.loop import Progress, iterate, secant_length, take
+
+
+class _Karcher(NamedTuple):
+    """Gradient descent in the frame of the current whitener, with secant step lengths."""
+
+    points: Tensor
+    share: Tensor
+
+    def select(self, index: Tensor) -> Self:
+        return take(self, index)
+
+    def logarithms(self, inverse: Tensor) -> Tensor:
+        return matrix_function(sandwich(self.points, inverse.mH), Log())
+
+    def average(self, matrices: Tensor) -> Tensor:
+        return (matrices * self.share[..., None, None]).sum(1)
+
+    def evaluate(self, inverse: Tensor, tolerance: Any, memory: Any) -> Progress:
+        logarithms = self.logarithms(inverse)
+        mean = self.average(logarithms)
+        shape = traceless(mean)
+        if memory is None:
+            # The Hessian's eigenvalues are h·coth h, h half a gap between log eigenvalues.
+            spread = real_entries(traceless(logarithms)).square().sum(-1) * self.share
+            half_gap = (spread.sum(-1) / (2 * mean.shape[-1])).sqrt().clamp_min(1e-8)
+            length = half_gap.tanh() / half_gap
+        else:
+            last, length, _ = memory
+            step = real_entries(last) * length.unsqueeze(-1)
+            length = secant_length(step, real_entries(last - shape), length).clamp_max(1)
+        residual = vector_norm(real_entries(mean), dim=-1)
+        return Progress(inverse, residual, tolerance, (shape, length, trace(mean)))
+
+    def step(self, progress: Progress, count: int) -> Progress:
+        shape, length, total = progress.memory
+        step = add_identity(shape * length[:, None, None], total / shape.shape[-1])
+        inverse = whitener(matrix_function(step, Exp())) @ progress.answer
+        return self.evaluate(inverse, progress.tolerance, progress.memory)
+
+
+def frechet_mean(points: Any, weights: Any, tol: float | None, max_iter: int) -> Tensor:
+    points = as_tensor(points, "points")
+    require_square(points.shape, "points")
+    if points.ndim < 3 or not points.shape[-3]:
+        raise InputError(f"points must have shape (..., K, p, p); got {tuple(points.shape)}.")
+    count, p = points.shape[-3:-1]
+    share = as_shares(weights, count, points.device)
+    batch = broadcast_shapes(points=points.shape[:-3], weights=share.shape[:-1])
+    wide = points.to(double_dtype(points.dtype))
+    wide = torch.where(share[..., None, None] > 0, wide, torch.eye(p, device=wide.device))
+    pivots = diagonal(checked_cholesky(wide.detach(), "points")).square()
+    if (skew := ~is_hermitian(wide, rounding_tolerance(points.dtype))).any():
+        raise InputError(f"{first('points', skew)} is not symmetric (Hermitian). Symmetrize it.")
+    live = _Karcher(wide.reshape(-1, count, p, p), share.expand(*batch, count).reshape(-1, count))
+    fixed = _Karcher(live.points.detach(), live.share.detach())
+
+    with torch.no_grad():
+        # The mean's determinant is the geometric mean of the determinants.
+        log_scale = pivots.log().mean(-1).reshape(-1, count)
+        relative = (log_scale - (log_scale * fixed.share).sum(-1, keepdim=True)).exp()
+        start = whitener(fixed.average(fixed.points / relative[..., None, None]))
+        amplification = (diagonal(wide) / pivots).amax(-1).reshape(-1, count) * fixed.share
+        default = 1e-9 if points.dtype.to_real() == torch.float64 else 1e-5
+        tolerance = (amplification.sum(-1) * p * 1e-15).clamp_min(default if tol is None else tol)
+        outcome = iterate(fixed, fixed.evaluate(start, tolerance, None), max_iter)
+    if not outcome.converged.all():
+        raise ConvergenceError(
+            f"The Fréchet mean of {first('points', ~outcome.converged.view(batch))} did not "
+            f"converge in {max_iter} iterations. Raise max_iter or tol."
+        )
+
+    inverse = outcome.answer
+    if torch.is_grad_enabled() and (wide.requires_grad or share.requires_grad):
+
+        def equation(offset: Tensor) -> Tensor:
+            moved = nudge(outcome.answer, unpack_hermitian(offset, outcome.answer))
+            return real_entries(fixed.average(fixed.logarithms(moved)))
+
+        value = real_entries(hermitian(live.average(live.logarithms(inverse))))
+        offset = root_offset(value, equation, tolerance, Ranks())
+        inverse = nudge(inverse, unpack_hermitian(offset, inverse))
+    return unwhiten(inverse).to(points.dtype).view(*batch, p, p)

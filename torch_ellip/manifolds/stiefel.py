@@ -1,0 +1,64 @@
+"""Matrices with orthonormal columns."""
+
+import torch
+from torch import Tensor
+
+from ..linalg.basics import hermitian, identity_like, real_product
+from .base import BaseManifold, Verdict, verdict
+
+
+class Stiefel(BaseManifold):
+    """Real or complex ``(..., p, m)`` with xᴴx = I, and the Euclidean metric.
+
+    Transport is by projection. There is no closed form for ``logmap`` or ``dist``.
+    """
+
+    name = "Stiefel"
+    ndim = 2
+
+    def inner(
+        self, x: Tensor, u: Tensor, v: Tensor | None = None, *, keepdim: bool = False
+    ) -> Tensor:
+        return self._reduce(real_product(u, u if v is None else v), keepdim)
+
+    def proju(self, x: Tensor, u: Tensor) -> Tensor:
+        return u - x @ hermitian(x.mH @ u)
+
+    egrad2rgrad = proju
+
+    def projx(self, x: Tensor) -> Tensor:
+        """The Q of a QR factorization with a positive diagonal in R."""
+        q, r = torch.linalg.qr(x)
+        phase = r.diagonal(0, -2, -1).sgn()
+        return (q * phase.masked_fill(phase == 0, 1).unsqueeze(-2)).contiguous()
+
+    def retr(self, x: Tensor, u: Tensor) -> Tensor:
+        return self.projx(x + u)
+
+    def expmap(self, x: Tensor, u: Tensor) -> Tensor:
+        x, u = torch.broadcast_tensors(x, u)
+        turn = x.mH @ u
+        top = torch.cat([turn, -u.mH @ u], -1)
+        bottom = torch.cat([identity_like(turn).expand_as(turn), turn], -1)
+        flow = torch.linalg.matrix_exp(torch.cat([top, bottom], -2))[..., : x.shape[-1]]
+        return torch.cat([x, u], -1) @ flow @ torch.linalg.matrix_exp(-turn)
+
+    def transp(self, x: Tensor, y: Tensor, v: Tensor) -> Tensor:
+        return self.proju(y, v)
+
+    _from_normal = projx
+
+    def _check_shape(self, shape: tuple[int, ...], name: str) -> Verdict:
+        ok = len(shape) >= 2 and shape[-1] <= shape[-2]
+        return ok, None if ok else f"`{name}` must be (..., p, m) with m ≤ p; got {tuple(shape)}"
+
+    def _check_point_on_manifold(
+        self, x: Tensor, *, atol: float = 1e-5, rtol: float = 1e-5
+    ) -> Verdict:
+        return verdict((x.mH @ x - identity_like(x)).abs() <= atol + rtol, "xᴴx is not I")
+
+    def _check_vector_on_tangent(
+        self, x: Tensor, u: Tensor, *, atol: float = 1e-5, rtol: float = 1e-5
+    ) -> Verdict:
+        allowed = atol + rtol * self.norm(x, u, keepdim=True)
+        return verdict(hermitian(x.mH @ u).abs() <= allowed, "xᴴu + uᴴx is not 0")

@@ -1,0 +1,5 @@
+"""Optimizers on manifolds."""
+
+from .riemannian_cg import RiemannianCG
+
+__all__ = ["RiemannianCG"]

@@ -1,0 +1,1 @@
+"""What every iterative estimator shares: the loop, the implicit gradient and the collectives."""

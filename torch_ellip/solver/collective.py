@@ -1,0 +1,71 @@
+"""Reductions over the ranks that share a problem's samples. With no group they do nothing."""
+
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from ..errors import InputError
+
+Result = TypeVar("Result")
+
+
+def _reduce(x: Tensor, operation: Any, group: Any) -> Tensor:
+    x = x.detach().resolve_conj().clone(memory_format=torch.contiguous_format)
+    dist.all_reduce(x, operation, group)
+    return x
+
+
+class _Sum(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, group: Any) -> Tensor:
+        ctx.group = group
+        return _reduce(x, dist.ReduceOp.SUM, group)
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Tensor) -> Any:
+        return _Sum.apply(gradients[0], ctx.group), None
+
+
+class Ranks:
+    """Gradients follow SyncBatchNorm: each rank's data gets that of the sum of all ranks' losses."""
+
+    def __init__(self, group: Any = None) -> None:
+        self.group = group
+        self.size = 1 if group is None else dist.get_world_size(group)
+        self.rank = 0 if group is None else dist.get_rank(group)
+
+    def sum(self, x: Tensor) -> Tensor:
+        return x if self.size == 1 else _Sum.apply(x, self.group)
+
+    def mean(self, x: Tensor) -> Tensor:
+        return x if self.size == 1 else self.sum(x) / self.size
+
+    def max(self, x: Tensor) -> Tensor:
+        return x if self.size == 1 else _reduce(x, dist.ReduceOp.MAX, self.group)
+
+    def min(self, x: Tensor) -> Tensor:
+        return x if self.size == 1 else _reduce(x, dist.ReduceOp.MIN, self.group)
+
+    def gather(self, value: Result) -> list[Result]:
+        if self.size == 1:
+            return [value]
+        values: list[Any] = [None] * self.size
+        dist.all_gather_object(values, value, self.group)
+        return values
+
+    def together(self, prepare: Callable[[], Result]) -> Result:
+        """Run local checks, and raise on every rank if one fails, so that none waits forever."""
+        if self.size == 1:
+            return prepare()
+        try:
+            result = prepare()
+        except Exception as error:
+            self.gather(str(error))
+            raise
+        for rank, message in enumerate(self.gather(None)):
+            if message is not None:
+                raise InputError(f"On rank {rank}: {message}")
+        return result
