@@ -1,6 +1,6 @@
 """Robust, batched, differentiable covariance estimation on Riemannian manifolds."""
 
-from . import linalg, manifolds, optim
+from . import diagnostics, linalg, manifolds, models, nn, optim
 from .distributions import CompoundGaussian, Elliptical, EllipticalWishart
 from .errors import ConvergenceError, EllipError, InputError
 from .estimators import (
@@ -49,11 +49,14 @@ __all__ = [
     "Weibull",
     "WindowFit",
     "WishartFit",
+    "diagnostics",
     "fit_compound_gaussian",
     "fit_elliptical",
     "fit_windows",
     "fit_wishart",
     "linalg",
     "manifolds",
+    "models",
+    "nn",
     "optim",
 ]

@@ -16,7 +16,7 @@ from .errors import InputError, first
 # converted a block at a time, so that a memory map is never copied whole.
 Array = Tensor | np.ndarray
 
-_FLOATS = {
+_FLOATS: dict[np.dtype, torch.dtype] = {
     np.dtype(np.float16): torch.float16,
     np.dtype(np.float32): torch.float32,
     np.dtype(np.float64): torch.float64,

@@ -56,7 +56,8 @@ class Collector:
             )
 
     def finish(self) -> dict[str, Any]:
-        job, fields = self.job, {}
+        job = self.job
+        fields: dict[str, Any] = {}
         for key, (shape, _) in self.specs.items():
             parts = self.parts.pop(key) or [self._blank(key, 0)]
             fields[key] = (torch.cat(parts) if len(parts) > 1 else parts[0]).reshape(

@@ -208,6 +208,9 @@ class Job:
 
     def run(self, data: Any, sample_weight: Any, shrinkage: Any, init: Any) -> dict[str, Any]:
         """The outputs in the batch's shape, on the data's device and in its precision."""
+        if torch.compiler.is_compiling():
+            # A solver's control flow depends on its data, so there is no graph to capture.
+            return torch.compiler.disable(self.run)(data, sample_weight, shrinkage, init)
         self.ranks.together(lambda: self._convert(data, sample_weight, shrinkage, init))
         self._agree()
         results = Collector(self)

@@ -2,12 +2,13 @@
 
 import functools
 import math
+from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from ..families import Tyler
+from ..families import Family, Tyler
 from ..linalg.basics import diagonal, factor_logdet, identity_like
 from .problem import SMALLEST_FORM, Problem
 from .samples import Frame, View
@@ -24,7 +25,9 @@ def _stencil(device: torch.device) -> Tensor:
         return steps.exp().view(3, 1, 1)
 
 
-def scale_step(problem: Problem, q: Tensor, d: Tensor) -> tuple[Tensor, Tensor]:
+def scale_step(
+    family: Family, mean: Callable[..., Tensor], q: Tensor, d: Tensor
+) -> tuple[Tensor, Tensor]:
     """The δ for which q·exp(δ) nearly solves mean(q·u(q)) = d, and that mean's slope in log q.
 
     A plain iteration corrects the scale only at the rate 1 − J. This fits a + b·exp(λδ) through
@@ -34,9 +37,9 @@ def scale_step(problem: Problem, q: Tensor, d: Tensor) -> tuple[Tensor, Tensor]:
 
     def moments(part: Tensor) -> Tensor:
         trials = part * stencil
-        return trials * problem.family.weight(trials, d)
+        return trials * family.weight(trials, d)
 
-    means = problem.samples.mean(q, moments) / d
+    means = mean(q, moments) / d
     gap = torch.nn.functional.hardshrink(1 - means[1], 2e-15)
     down, up = means.diff(dim=0).clamp_min_(1e-14).unbind()
     linear, ratio = gap / up, up / down

@@ -24,6 +24,7 @@ from .vector_samples import shifted
 
 _LONGEST_STEP = 1000.0
 _PINNING_RESIDUAL = 1e-4
+_RUN = 25
 
 
 class _Memory(NamedTuple):
@@ -61,6 +62,9 @@ class FixedPoint:
         if count >= 8 and count % 4 == 0:
             tolerance = rounding_floor(self.problem, frame).clamp_min(self.tol)
         length = memory.length[:, None, None]
+        # Secant steps can cycle around the kinks of a median; a run of plain ones cannot.
+        if estimate.pinned is not None and count // _RUN % 3 == 2:
+            length = torch.ones_like(length)
         if change.shift is not None:
             frame = shifted(frame, change.shift * length.masked_fill(change.landing[..., None], 1))
         target = torch.addcmul(identity_like(change.shape), change.shape, length)
@@ -75,11 +79,14 @@ class FixedPoint:
             frame = _rescaled(frame, determinant_step(frame.whitener).div_(2).exp_())
         view = problem.samples.view(frame)
         forms = problem.forms(frame, view)
-        slope, drift, stretch = 0.0, None, None
+        slope: Tensor | float = 0.0
+        drift = stretch = None
         if problem.family.fixes_scale:
             rough = rough_scale_step(problem, forms, d).exp_() if last is None else None
             forms = forms if rough is None else forms * rough
-            drift, slope = scale_step(problem, forms.clamp_min(SMALLEST_FORM), d)
+            drift, slope = scale_step(
+                problem.family, problem.samples.mean, forms.clamp_min(SMALLEST_FORM), d
+            )
             stretch = drift.exp()
             forms = forms * stretch
             stretch = (stretch if rough is None else stretch * rough).sqrt_()
@@ -89,9 +96,9 @@ class FixedPoint:
             frame = _rescaled(frame, stretch)
         residual = real_entries(change.shape)
         if change.shift is not None and change.sharpness is not None:
-            if stretch is not None:
-                change = change._replace(shift=change.shift * stretch.unsqueeze(-1))
-            residual = torch.cat([residual, change.shift.squeeze(-1) * change.sharpness], -1)
+            shift = change.shift if stretch is None else change.shift * stretch.unsqueeze(-1)
+            residual = torch.cat([residual, shift.squeeze(-1) * change.sharpness], -1)
+            change = change._replace(shift=shift)
         size = vector_norm(residual, dim=-1)
 
         if last is None:

@@ -33,7 +33,12 @@ class Linearization:
         with torch.no_grad():
             known = problem if coordinates is None else completed(problem, coordinates)
             if known.family.fixes_scale:
-                self.slope = scale_step(known, estimate.forms.clamp_min(SMALLEST_FORM), known.d)[1]
+                self.slope = scale_step(
+                    known.family,
+                    known.samples.mean,
+                    estimate.forms.clamp_min(SMALLEST_FORM),
+                    known.d,
+                )[1]
             if coordinates is not None:
                 profile = Profile.at(problem, frame, problem.samples.view(frame))
                 self.inverse = curvature(profile, coordinates).inverse

@@ -134,7 +134,7 @@ class EllipticalLikelihood(Likelihood):
         forms = self._forms(base).clamp_min(SMALLEST_FORM)
         log_stretch = rough_scale_step(problem, forms, d)
         for _ in range(_MAX_SCALE_STEPS):
-            step, _ = scale_step(problem, forms * log_stretch.exp(), d)
+            step, _ = scale_step(problem.family, problem.samples.mean, forms * log_stretch.exp(), d)
             log_stretch = log_stretch + step * (step.abs() > 1e-6)
             if not (step.abs() > 1e-6).any():
                 break

@@ -80,7 +80,7 @@ def _solved(problem: Problem, frame: Frame, settings: Settings, tracked: bool) -
     samples, coordinates = problem.samples, None
     with torch.no_grad():
         if has_unknowns(problem):
-            outcome, coordinates = solve_with_unknowns(problem, frame, settings)
+            outcome, coordinates, variance = solve_with_unknowns(problem, frame, settings)
         elif has_closed_form(problem, settings):
             outcome = gaussian_outcome(problem, frame, settings)
         else:
@@ -90,6 +90,8 @@ def _solved(problem: Problem, frame: Frame, settings: Settings, tracked: bool) -
         outputs = _outputs(problem, answer, factor, coordinates)
         verdicts = _judge(problem, answer, factor, outcome.converged, coordinates, settings)
     outputs |= {"verdict": verdicts, "residual": outcome.residual, "iterations": outcome.iterations}
+    if coordinates is not None:
+        outputs["scale_variance"] = variance
     if outcome.history is not None:
         outputs["history"] = outcome.history
     if not tracked:
@@ -141,7 +143,7 @@ def _outputs(
             centre = field_view(samples.centre.squeeze(-1), samples.c == 2)
         outputs["location"] = centre
     if coordinates is not None:
-        found = known.family.parameters() | {"n": known.n}
+        found: dict[str, Any] = known.family.parameters() | {"n": known.n}
         names = problem.family.unknowns() + (("n",) if problem.n is None else ())
         outputs |= {name: found[name].reshape(-1).expand(samples.size) for name in names}
     return outputs

@@ -8,19 +8,40 @@ from torch import Tensor
 
 from .samples import Samples
 
-_NEAREST = 3
+_CANDIDATES = 12
+# The largest candidate is this far, in log q, above the geometric mean: nearly Gaussian weights.
+_HEADROOM = 2.0
+# A soft minimum keeps ε differentiable, and averages candidates that the data cannot separate.
+_SHARPNESS = 60.0
 
 
 def nearest_form(samples: Samples, forms: Tensor) -> Tensor:
-    """The third smallest distinct form, or the largest if there are fewer. Repeats count once."""
+    """The second smallest distinct form: the smallest may be 0, and repeats count once."""
     fixed = forms.detach()
-    level = samples.least(fixed)
-    for _ in range(_NEAREST - 1):
-        above = samples.least(fixed.masked_fill(fixed <= level * (1 + 1e-6), torch.inf))
-        level = torch.where(above.isfinite(), above, level)
+    least = samples.least(fixed)
+    level = samples.least(fixed.masked_fill(fixed <= least * (1 + 1e-6), torch.inf))
+    level = torch.where(level.isfinite(), level, least)
     chosen = ((fixed - level).abs() <= 1e-6 * level).to(forms.dtype)
     return samples.mean(chosen * forms) / samples.mean(chosen)
 
 
 def chosen_floor(samples: Samples, forms: Tensor) -> Tensor:
-    return nearest_form(samples, forms)
+    """The c·ε for which the location and the shape have the least estimated variance."""
+    d = samples.c * samples.p
+    nearest = nearest_form(samples, forms)
+    relative = forms / nearest
+    reach = samples.mean(relative.clamp_min(1).log()) + _HEADROOM
+    steps = torch.linspace(0, 1, _CANDIDATES, dtype=forms.dtype, device=forms.device)
+    log_floors = steps.view(-1, 1, 1) * reach
+
+    def moments(part: Tensor) -> Tensor:
+        weight = (part + log_floors.exp()).reciprocal()
+        influence = part * weight
+        return torch.stack([weight, influence, weight * influence, influence * influence])
+
+    weight, influence, product, square = samples.mean(relative, moments)
+    # The sandwich variances of the two M-estimators.
+    location = product / (weight - 2 / d * product).clamp_min(1e-6 * weight).square()
+    shape = square / (influence - 2 / (d + 2) * square).square()
+    preference = (-_SHARPNESS * (location * shape).log()).softmax(0)
+    return nearest * (preference * log_floors).sum(0).exp()

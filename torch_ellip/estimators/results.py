@@ -84,10 +84,21 @@ class Fit(Report):
 
 @dataclass(frozen=True, repr=False, eq=False)
 class WishartFit(Fit):
-    """A ``Fit`` with ``center`` ``(..., p, p)`` and ``n`` ``(...)``."""
+    """A ``Fit``, and more.
+
+    Attributes:
+        center: Σ, ``(..., p, p)``.
+        n: the degrees of freedom, given or estimated.
+        count: the effective number of matrices, (Σw)²/Σw².
+        estimated: the names of the estimated parameters.
+        scale_variance: if there are any, ``count`` times the variance of the centre's log scale.
+    """
 
     center: Tensor
     n: Tensor
+    count: Tensor
+    estimated: tuple[str, ...]
+    scale_variance: Tensor | None
 
     def distribution(self) -> EllipticalWishart:
         """The fitted law. It needs n > p − 1."""

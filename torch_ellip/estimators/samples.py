@@ -131,6 +131,12 @@ class Samples:
             return self.ranks.sum(total((x * share).sum(-1, keepdim=True) for x, share in pairs))
         return self.ranks.sum(total(x.sum(-1, keepdim=True) for x in parts) * self.share)
 
+    def effective_count(self) -> Tensor:
+        """Kish's (Σw)²/Σw², ``(B, 1)``."""
+        if isinstance(self.share, Tensor):
+            return self.mean(self.share).reciprocal()
+        return torch.full((self.size, 1), 1 / self.share, dtype=torch.float64, device=self.device)
+
     def least(self, values: Tensor) -> Tensor:
         """The minimum ``(B, 1)`` over the samples of positive weight."""
         if isinstance(self.share, Tensor):

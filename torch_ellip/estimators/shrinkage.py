@@ -28,10 +28,10 @@ def _amount(problem: Problem, weights: Tensor, location: Tensor | None, n: Tenso
     frame = frame._replace(whitener=identity_like(mean).expand_as(mean))
     spread = samples.mean(weights.square() * samples.squared_norms(samples.view(frame)))
     norm2 = frobenius_inner(mean, mean).unsqueeze(-1)
-    # A few matrices can agree by chance, so the noise is at least that of a Wishart's off-diagonal part.
+    # A few matrices can agree by chance, so the noise is at least a Wishart's.
     noise = torch.maximum(spread - norm2, (1 - norm2) / n)
     structure = frobenius_inner(traceless(mean), traceless(mean)).unsqueeze(-1)
-    noise = noise * samples.mean(share)
+    noise = noise / samples.effective_count()
     return noise / torch.maximum(structure, noise).clamp_min(1e-300)
 
 
@@ -41,9 +41,7 @@ def with_chosen_shrinkage(
     """Call ``run(problem, *rows)`` with the amount that a pilot fit suggests."""
     samples = problem.samples
     # The pilot needs only enough shrinkage to exist when there are few samples.
-    rank = samples.mean(samples.shares()).reciprocal() * (
-        samples.p if problem.n is None else problem.n
-    )
+    rank = samples.effective_count() * (samples.p if problem.n is None else problem.n)
     mild = (samples.p / rank).square().clamp(*_PILOT_RANGE)
     tuned = settings._replace(method="auto", keep_history=False)
     pilot = estimate(problem._replace(shrinkage=mild), Guess(), tuned, tracked)

@@ -65,9 +65,7 @@ class Profile(NamedTuple):
         family, samples, n, d = problem.family, problem.samples, problem.n, problem.d
         assert isinstance(family, DensityGenerator) and n is not None
         p, c = samples.p, samples.c
-        # Measuring the scale from the family's own straightens the valley that Newton follows.
-        anchor = family.typical(d) if self.problem.family.unknowns() else d
-        log_stretch = anchor.log() - coordinates[:, :1]
+        log_stretch = _log_stretch(self.problem, problem, coordinates)
         value = samples.mean(family.log_h(self.traces * log_stretch.exp(), d))
         value = value + d / 2 * (log_stretch - math.log(c))
         if problem.mean_logdet is None:
@@ -82,18 +80,37 @@ class Profile(NamedTuple):
         return value, self.problem.samples.ranks.mean(gradient)
 
     def start(self) -> Tensor:
-        problem, layout = self.problem, _layout(self.problem)
-        start = self.logdet.new_tensor([item.start for item in layout]).repeat(len(self.logdet), 1)
+        """Match moments."""
+        problem, p, c = self.problem, self.problem.samples.p, self.problem.samples.c
+        sensitivity, lower, upper = self.logdet.new_tensor(_layout(problem)).T
+        start = self.logdet.new_zeros(len(self.logdet), len(lower))
         if problem.mean_logdet is not None:
             # The shapes scatter about the centre by (their dimension) / (cn), for large n.
-            p, c = problem.samples.p, problem.samples.c
             gap = self.logdet - p * math.log(p) - problem.mean_logdet
             freedom = p + c * p * (p - 1) / 2 - 1
-            start[:, 1:2] = (freedom / (c * gap.clamp_min(1e-6))).clamp_min(0.5).log()
+            start[:, 1:2] = (freedom / (c * gap.clamp_min(1e-6)) - (p - 1) / 2).clamp_min(0.5).log()
+        known = completed(problem, start.clamp(lower, upper))
+        spread = problem.samples.mean(self.traces.log().clamp_min(-30).square())
+        dispersion = (spread / (known.d / 2).polygamma(1)).clamp_min(1.01).log()
+        start = (start + sensitivity * dispersion).clamp(lower, upper)
         if not problem.family.unknowns():
-            known = completed(problem, start)
             start[:, :1] = (known.d / known.family.typical(known.d)).log()
         return start
+
+
+def _log_stretch(problem: Problem, known: Problem, coordinates: Tensor) -> Tensor:
+    """Measuring the scale from the family's own straightens the valley that Newton follows."""
+    anchor = known.family.typical(known.d) if problem.family.unknowns() else known.d
+    return anchor.log() - coordinates[:, :1]
+
+
+def _scale_variance(problem: Problem, coordinates: Tensor, inverse: Tensor) -> Tensor:
+    """The variance of the log scale from one sample, which unknown parameters increase."""
+    with torch.inference_mode(False), torch.enable_grad():
+        leaf = coordinates.clone().requires_grad_()
+        stretch = _log_stretch(problem, completed(problem, leaf), leaf)
+        (slope,) = torch.autograd.grad(stretch.sum(), leaf)
+    return (slope.unsqueeze(1) @ inverse @ slope.unsqueeze(-1)).flatten()
 
 
 class Curvature(NamedTuple):
@@ -172,12 +189,15 @@ class _Alternation(NamedTuple):
         profile = Profile.at(problem, frame, problem.samples.view(frame))
         local = curvature(profile, coordinates)
         residual = local.decrement.masked_fill(~inner.converged, torch.nan)
-        answer = inner.answer, coordinates, spent + inner.iterations
+        answer = inner.answer, coordinates, spent + inner.iterations, local.inverse
         memory = profile.traces, profile.logdet, local
         return Progress(answer, residual, 10 * _tolerance(problem, coordinates, tol), memory)
 
     def step(self, progress: Progress, count: int) -> Progress:
-        (estimate, coordinates, spent), (traces, logdet, local) = progress.answer, progress.memory
+        (estimate, coordinates, spent, _), (traces, logdet, local) = (
+            progress.answer,
+            progress.memory,
+        )
         tol = self.settings.tolerance(self.problem.samples.result_dtype)
         newton = _Newton(Profile(self.problem, traces, logdet), tol)
         first = newton.report(coordinates, local, torch.ones_like(local.value))
@@ -187,8 +207,8 @@ class _Alternation(NamedTuple):
 
 def solve_with_unknowns(
     problem: Problem, frame: Frame, settings: Settings
-) -> tuple[Outcome[Estimate], Tensor]:
-    """The fit, and the coordinates of its unknowns."""
+) -> tuple[Outcome[Estimate], Tensor, Tensor]:
+    """The fit, the coordinates of its unknowns, and the variance that they leave in its scale."""
     tuned = settings._replace(method="auto", keep_history=False)
     alternation = _Alternation(problem, tuned)
     start = Profile.at(problem, frame, problem.samples.view(frame)).start()
@@ -196,9 +216,10 @@ def solve_with_unknowns(
     outcome = iterate(
         alternation, alternation.evaluate(start, frame, 0), rounds, settings.keep_history
     )
-    estimate, coordinates, spent = outcome.answer
+    estimate, coordinates, spent, inverse = outcome.answer
+    variance = _scale_variance(problem, coordinates, inverse)
     outcome = outcome._replace(answer=estimate, iterations=spent)
     if settings.method == "auto":
-        return outcome, coordinates
+        return outcome, coordinates, variance
     final = solve(completed(problem, coordinates), frame, settings)
-    return final._replace(converged=final.converged & outcome.converged), coordinates
+    return final._replace(converged=final.converged & outcome.converged), coordinates, variance

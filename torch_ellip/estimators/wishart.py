@@ -41,17 +41,23 @@ class WishartJob(Job):
         self.family.for_field(self.c, n * (self.c * self.p))
 
     def event_shapes(self) -> dict[str, tuple[int, ...]]:
-        shapes = {"scatter": (self.p, self.p), "weights": (self.count,)}
+        shapes: dict[str, tuple[int, ...]] = {"scatter": (self.p, self.p), "weights": (self.count,)}
+        shapes |= {"count": ()} | ({"scale_variance": ()} if self._estimated() else {})
         return shapes | ({"n": ()} if self.n is None else {})
 
+    def _estimated(self) -> tuple[str, ...]:
+        return ("n",) * (self.n is None) + self.family.unknowns()
+
     def estimate(self, problem: Problem, guess: Guess, rows: dict[str, Tensor]) -> Outputs:
-        return estimate(problem, guess, self.settings, self.tracked)
+        count = problem.samples.effective_count().detach().squeeze(-1)
+        return estimate(problem, guess, self.settings, self.tracked) | {"count": count}
 
     def fit(self, S: Any, sample_weight: Any, shrinkage: Any, init: Any = None) -> WishartFit:
         fields = self.run(S, sample_weight, shrinkage, init)
         if self.n is not None:
             fields["n"] = self.columns["n"].values.to(self.dtype.to_real()).expand(self.batch)
-        return WishartFit(center=fields.pop("scatter"), **fields)
+        fields.setdefault("scale_variance", None)
+        return WishartFit(center=fields.pop("scatter"), estimated=self._estimated(), **fields)
 
 
 def fit_wishart(

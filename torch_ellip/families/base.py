@@ -16,9 +16,12 @@ Parameter = float | Tensor
 
 
 class Coordinate(NamedTuple):
-    """Where the search for one unknown parameter starts, and its bounds."""
+    """The search for one unknown parameter.
 
-    start: float
+    It starts at ``sensitivity`` times the log of the variance of log q over a Gaussian's.
+    """
+
+    sensitivity: float
     lower: float
     upper: float
 

@@ -9,7 +9,7 @@ from torch import Tensor
 from .base import Coordinate, DensityGenerator, Parameter, above
 from .law import RadialLaw, standard_gamma
 
-_LOG_B = Coordinate(0.0, math.log(0.02), math.log(50))
+_LOG_B = Coordinate(-0.5, math.log(0.02), math.log(50))
 # log((d/2 + a − 1) / (d/2)), so that the start is a = 1.
 _LOG_A = Coordinate(0.0, -16.0, 10.0)
 
@@ -66,6 +66,8 @@ class Kotz(DensityGenerator):
         return (2 * self.b * self._tail(q.log()) - 2 * (self._a() - 1)) / q
 
     def for_field(self, c: int, d: Tensor) -> Self:
+        above(self.b, 0, "b", "positive")
+        above(self.r, 0, "r", "positive")
         above(self._a(), 1 - d.detach() / 2, "a", "greater than 1 − d/2, where d = c·n·p")
         return self
 
@@ -96,7 +98,7 @@ class _TwoParameterKotz(Kotz):
         self.r = above(r, 0, "r", "positive")
 
     @property
-    def a(self) -> Any:  # type: ignore[override]
+    def a(self) -> Any:
         return self._a()
 
 

@@ -33,6 +33,11 @@ class StudentT(DensityGenerator):
     def typical(self, d: Tensor) -> Tensor:
         return d
 
+    def for_field(self, c: int, d: Tensor) -> Self:
+        # An optimizer may have moved a tensor since it was checked.
+        above(self.nu, 0, "nu", "positive")
+        return self
+
     def law(self, d: Tensor) -> RadialLaw:
         return _StudentLaw(self.in_double(d.device).nu, d)
 

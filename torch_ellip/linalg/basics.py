@@ -4,6 +4,12 @@ import torch
 from torch import Tensor
 
 
+def can_branch(x: Tensor) -> bool:
+    """Whether to choose a path by x's values: that would stall a GPU, and cannot be traced."""
+    traced = torch.compiler.is_compiling() or torch._C._are_functorch_transforms_active()
+    return x.is_cpu and not traced
+
+
 def field_size(x: Tensor) -> int:
     """The c of the formulas: real numbers per entry."""
     return 2 if x.is_complex() else 1

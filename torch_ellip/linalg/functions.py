@@ -7,11 +7,11 @@ from torch import Tensor
 
 from .._arrays import as_companion, as_tensor, require_square, without_autocast
 from ..errors import InputError, first
-from .basics import add_identity, diagonal, hermitian, real_entries
+from .basics import add_identity, can_branch, diagonal, hermitian, real_entries
 from .eigen import eigh
 from .factor import cholesky, failed, refuse_indefinite, require_finite
 from .first_order import first_order
-from .spectra import Exp, Floor, FlooredLog, Log, Power, Spectrum
+from .spectra import Exp, Floor, Log, Power, Spectrum
 
 
 def _require_hermitian(x: Tensor, part: Tensor, spectrum: Spectrum, name: str) -> None:
@@ -49,7 +49,7 @@ class _MatrixFunction(torch.autograd.Function):
         x, values, vectors = ctx.saved_tensors
         with without_autocast(x.device):
             rotated = vectors.mH @ hermitian(gradients[0]) @ vectors
-            weighed = ctx.spectrum.weigh(rotated, values.unsqueeze(-1), values.unsqueeze(-2))
+            weighed = ctx.spectrum.weigh(rotated, values)
             return first_order(vectors @ weighed @ vectors.mH, x), None, None
 
     @staticmethod
@@ -102,35 +102,16 @@ def powm(x: Tensor, exponent: float | Tensor) -> Tensor:
     return matrix_function(logarithm * exponent[..., None, None], Exp())
 
 
-def _mean_eigenvalue(x: Tensor) -> Tensor:
-    """A positive scale even for a zero or an indefinite matrix."""
-    mean = diagonal(x).abs().mean(-1)
-    return mean.masked_fill(mean == 0, 1)
-
-
-def _floor_all(x: Tensor, threshold: float) -> Tensor:
-    scale = _mean_eigenvalue(x)[..., None, None]
-    return matrix_function(x / scale, Floor(threshold)) * scale
-
-
 def floor_eigenvalues(x: Tensor, threshold: float) -> Tensor:
     """Raise each eigenvalue to at least ``threshold`` times the matrix's mean eigenvalue."""
-    # Choosing matrices by value would stall a GPU, and cannot be compiled or vmapped.
-    if not x.is_cpu or torch.compiler.is_compiling() or torch._C._are_functorch_transforms_active():
-        return _floor_all(x, threshold)
+    if not can_branch(x):
+        return matrix_function(x, Floor(threshold))
+    # Nothing changes where x − floor·I has a Cholesky factor, which is far cheaper to find.
     flat = hermitian(x).reshape(-1, *x.shape[-2:])
-    fixed = flat.detach()
-    margin = add_identity(fixed, _mean_eigenvalue(fixed) * -threshold)
+    margin = add_identity(flat.detach(), diagonal(flat.detach()).abs().mean(-1) * -threshold)
     (low,) = failed(cholesky(margin)).nonzero(as_tuple=True)
     if len(low) == len(flat):
-        return _floor_all(x, threshold)
+        return matrix_function(x, Floor(threshold))
     if len(low):
-        flat = flat.index_copy(0, low, _floor_all(flat.index_select(0, low), threshold))
+        flat = flat.index_copy(0, low, matrix_function(flat[low], Floor(threshold)))
     return flat.view(x.shape)
-
-
-def floored_logm(x: Tensor, threshold: float) -> Tensor:
-    """``logm(floor_eigenvalues(x, threshold))`` in one decomposition."""
-    scale = _mean_eigenvalue(x)
-    logarithm = matrix_function(x / scale[..., None, None], FlooredLog(threshold))
-    return add_identity(logarithm, scale.log())

@@ -3,6 +3,12 @@
 import torch
 from torch import Tensor
 
+from .basics import can_branch, diagonal
+
+
+def _pairs(values: Tensor) -> tuple[Tensor, Tensor]:
+    return values.unsqueeze(-1), values.unsqueeze(-2)
+
 
 class Spectrum:
     """A function f of the eigenvalues."""
@@ -14,8 +20,8 @@ class Spectrum:
     def value(self, values: Tensor) -> Tensor:
         raise NotImplementedError
 
-    def weigh(self, x: Tensor, a: Tensor, b: Tensor) -> Tensor:
-        """x times (f(a) − f(b)) / (a − b), for a column a and a row b of eigenvalues."""
+    def weigh(self, x: Tensor, values: Tensor) -> Tensor:
+        """x times (f(a) − f(b)) / (a − b), for each pair a, b of eigenvalues."""
         raise NotImplementedError
 
 
@@ -26,8 +32,9 @@ class Log(Spectrum):
     def value(self, values: Tensor) -> Tensor:
         return values.log()
 
-    def weigh(self, x: Tensor, a: Tensor, b: Tensor) -> Tensor:
+    def weigh(self, x: Tensor, values: Tensor) -> Tensor:
         # Both terms see the same rounded ratio, so its error cancels.
+        a, b = _pairs(values)
         ratio = a / b
         return x * ratio.log().div_(ratio - 1).nan_to_num_(1.0).div_(b)
 
@@ -36,7 +43,8 @@ class Exp(Spectrum):
     def value(self, values: Tensor) -> Tensor:
         return values.exp()
 
-    def weigh(self, x: Tensor, a: Tensor, b: Tensor) -> Tensor:
+    def weigh(self, x: Tensor, values: Tensor) -> Tensor:
+        a, b = _pairs(values)
         gap = (a - b).abs_().neg_()
         return x * gap.expm1().div_(gap).nan_to_num_(1.0).mul_(torch.maximum(a.exp(), b.exp()))
 
@@ -52,15 +60,15 @@ class Power(Spectrum):
         return ~(values.amin(-1) >= -rounding)
 
     def value(self, values: Tensor) -> Tensor:
-        # Only rounding is clamped: a matrix that is really indefinite must not pass for a valid one.
+        # Only rounding is clamped: an indefinite matrix must not pass for a valid one.
         return (
             values.clamp_min(0)
             .pow_(self.exponent)
             .masked_fill_(self.outside(values).unsqueeze(-1), torch.nan)
         )
 
-    def weigh(self, x: Tensor, a: Tensor, b: Tensor) -> Tensor:
-        a, b = a.clamp_min(0), b.clamp_min(0)
+    def weigh(self, x: Tensor, values: Tensor) -> Tensor:
+        a, b = _pairs(values.clamp_min(0))
         if abs(self.exponent) == 0.5:
             a, b = a.sqrt(), b.sqrt()
             # In turn, since the product of the three divisors can underflow.
@@ -73,24 +81,39 @@ class Power(Spectrum):
 
 
 class Floor(Spectrum):
-    def __init__(self, floor: float) -> None:
-        self.floor = floor
+    """max(λ, threshold·mean|λ|)."""
+
+    def __init__(self, threshold: float) -> None:
+        self.threshold = threshold
+
+    def _floor(self, values: Tensor) -> Tensor:
+        scale = values.abs().mean(-1, keepdim=True)
+        # A zero matrix has no scale. This one is below any data, and its inverse is still finite.
+        return scale.masked_fill(scale == 0, 1e-20) * self.threshold
 
     def value(self, values: Tensor) -> Tensor:
-        return values.clamp_min(self.floor)
+        return torch.maximum(values, self._floor(values))
 
-    def weigh(self, x: Tensor, a: Tensor, b: Tensor) -> Tensor:
-        gap = a - b
-        slope = (self.value(a) - self.value(b)) / gap
-        return x * torch.where(gap == 0, (a > self.floor).to(a.dtype), slope)
+    def weigh(self, x: Tensor, values: Tensor) -> Tensor:
+        floor = self._floor(values)
+        raised, low = torch.maximum(values, floor), values < floor
+        slope = torch.sub(*_pairs(raised)) / torch.sub(*_pairs(values))
+        slope = torch.where(slope.isnan(), (~low).to(slope.dtype).unsqueeze(-1), slope)
+        # The floor itself moves with the trace.
+        through_floor = (diagonal(x) * low).mean(-1, keepdim=True) * self.threshold
+        return x * slope + torch.diag_embed(through_floor * values.sign())
 
 
 class FlooredLog(Spectrum):
-    def __init__(self, floor: float) -> None:
-        self.inner, self.outer = Floor(floor), Log()
+    def __init__(self, threshold: float) -> None:
+        self.floor = Floor(threshold)
 
     def value(self, values: Tensor) -> Tensor:
-        return self.inner.value(values).log()
+        return self.floor.value(values).log()
 
-    def weigh(self, x: Tensor, a: Tensor, b: Tensor) -> Tensor:
-        return self.outer.weigh(self.inner.weigh(x, a, b), self.inner.value(a), self.inner.value(b))
+    def weigh(self, x: Tensor, values: Tensor) -> Tensor:
+        raised = self.floor.value(values)
+        x = Log().weigh(x, raised)
+        if can_branch(x) and torch.equal(raised, values):
+            return x
+        return self.floor.weigh(x, values)

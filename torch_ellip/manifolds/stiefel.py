@@ -46,7 +46,8 @@ class Stiefel(BaseManifold):
     def transp(self, x: Tensor, y: Tensor, v: Tensor) -> Tensor:
         return self.proju(y, v)
 
-    _from_normal = projx
+    def _from_normal(self, noise: Tensor) -> Tensor:
+        return self.projx(noise)
 
     def _check_shape(self, shape: tuple[int, ...], name: str) -> Verdict:
         ok = len(shape) >= 2 and shape[-1] <= shape[-2]

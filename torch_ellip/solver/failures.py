@@ -48,7 +48,8 @@ _MESSAGES = {
     Status.OUT_OF_RANGE: "The estimate for {problem} overflows or underflows its dtype. Rescale "
     "the data, or use float64.",
     Status.DEGENERATE: "The estimate for {problem} degenerates to a singular matrix: too many "
-    "samples lie in one subspace for this family. Remove repeated samples, or pass shrinkage.",
+    "samples lie in one subspace, or there are too few for this family. Remove repeated samples, "
+    "add samples, or pass shrinkage.",
     Status.NOT_CONVERGED: "The fit of {problem} did not converge: the residual is {residual:.3g} "
     "after {iterations} iterations. Raise max_iter or tol. If too many samples lie in one "
     "subspace or at one point there is no solution: remove them, or pass shrinkage.",

@@ -1,0 +1,40 @@
+"""Covariances of trials whose channels may be linearly dependent."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..distributions.constraints import require_finite_vectors
+from ..estimators import fit_compound_gaussian
+from ..estimators.any_rank import signal_covariance
+from ..families import Family, Gaussian
+from ..linalg.basics import congruence, hermitian, trace
+from ..linalg.defects import independent_channels
+
+
+def trial_covariances(
+    signals: Tensor, family: Family | None, location: Any, shrinkage: Any
+) -> Tensor:
+    """``(N, channels, times)`` to ``(N, channels, channels)``; the compound Gaussian for no family.
+
+    A robust fit is made on the independent channels and mapped back, so that an average reference
+    changes nothing but the rank.
+    """
+    require_finite_vectors(signals, "X")
+    if type(family) is Gaussian:
+        return signal_covariance(signals, family, location, shrinkage)
+    mixing = None
+    if len(signals) and not isinstance(shrinkage, str) and shrinkage == 0:
+        wide = signals.to(torch.promote_types(signals.dtype, torch.float64))
+        plain = signal_covariance(wide, Gaussian(), location, 0.0)
+        pooled = (plain / trace(plain).clamp_min(1e-300)[:, None, None]).sum(0)
+        channels = independent_channels(pooled, signals.dtype)
+        if 0 < len(channels) < len(pooled) < signals.shape[-1]:
+            mixing = torch.linalg.solve(pooled[channels][:, channels], pooled[channels]).mH
+            signals = signals[:, channels]
+    if family is None:
+        result = fit_compound_gaussian(signals.mT, shrinkage=shrinkage).scaled_scatter()
+    else:
+        result = signal_covariance(signals, family, location, shrinkage)
+    return result if mixing is None else hermitian(congruence(mixing.to(result.dtype), result))

@@ -1,0 +1,130 @@
+"""Sample covariances as a model takes them: checked, and reduced to independent channels."""
+
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from .._arrays import as_array, as_shares, device_of, require_square
+from ..errors import InputError
+from ..estimators import fit_wishart
+from ..estimators.matrix_samples import MatrixSamples
+from ..estimators.problem import Settings
+from ..estimators.wishart import WishartJob
+from ..families import DensityGenerator, StudentT
+from ..linalg.basics import congruence, factor_logdet, hermitian, shrink, trace
+from ..linalg.defects import independent_channels, rank
+from ..linalg.factor import cholesky, failed, invert_lower
+from ..solver.collective import Ranks
+from ..solver.failures import failure, sample_verdict
+
+# A model's decisions are far less precise than this.
+MODEL_TOLERANCE = 1e-4
+
+
+def checked_covariances(
+    X: Any, hidden: Tensor | None = None, p: int | None = None
+) -> tuple[Tensor, torch.dtype]:
+    """``(N, p, p)`` in double precision, and the dtype whose rounding the values carry."""
+    array = as_array(X, "X")
+    require_square(tuple(array.shape), "X")
+    if array.ndim != 3 or array.shape[-1] != (p or array.shape[-1]):
+        size = p or "p"
+        raise InputError(f"X must have shape (N, {size}, {size}); got {tuple(array.shape)}.")
+    hidden = None if hidden is None else hidden[None]
+    samples = MatrixSamples(array[None], 1.0, hidden, device_of(array), Ranks())
+    with torch.no_grad():
+        faults = samples.defects(trusted=False)
+    if faults is not None and (packed := int(sample_verdict(faults, samples.ranks))):
+        raise failure(packed, "X", (), samples.p, samples.ranks)
+    blocks = list(samples.blocks())
+    return (blocks[0] if len(blocks) == 1 else torch.cat(blocks, 1))[0], samples.result_dtype
+
+
+def on_channels(covariances: Tensor, channels: Tensor, like: Tensor | None = None) -> Tensor:
+    if like is not None and (like.is_complex() != covariances.is_complex()):
+        if covariances.is_complex():
+            raise InputError("X is complex, but the model was fitted to real data. Fit it again.")
+        covariances = covariances.to(like.dtype)
+    if len(channels) == covariances.shape[-1]:
+        return covariances
+    return covariances[:, channels[:, None], channels]
+
+
+def trusted_fit(S: Tensor, n: Any, family: DensityGenerator, weights: Tensor | None) -> Any:
+    job = WishartJob(n, family, Settings(tol=MODEL_TOLERANCE, trusted=True))
+    job.name = "X"
+    return job.fit(S, weights, 0.0)
+
+
+class Training(NamedTuple):
+    """Positive definite matrices, and their shares, from the rows ``kept`` of the input."""
+
+    covariances: Tensor
+    share: Tensor
+    kept: Tensor
+    channels: Tensor
+    # Which matrices had full rank before any shrinkage, and the typical rank.
+    regular: Tensor
+    rank: int
+
+    def known_n(self, n: float | None) -> float | None:
+        """A likelihood cannot estimate n from singular matrices, but their rank is n."""
+        return float(self.rank) if n is None and self.rank < len(self.channels) else n
+
+    def shared_parameters(
+        self,
+        rows: Tensor,
+        centers: Tensor,
+        share: Tensor,
+        n: float | None,
+        family: DensityGenerator,
+    ) -> tuple[float, DensityGenerator]:
+        """Maximum likelihood n and family for matrices ``rows``, each about its own centre."""
+        n = self.known_n(n)
+        if n is not None and not family.unknowns():
+            return n, family
+        whitened = hermitian(congruence(invert_lower(cholesky(centers)), self.covariances[rows]))
+        p = whitened.shape[-1]
+        if n is None:
+            share = share * self.regular[rows]
+            spread = p * (trace(whitened) / p).log() - factor_logdet(cholesky(whitened))
+            if not (spread * share).sum() > 1e-6 * share.sum():
+                # One channel, or one matrix to a centre: the shapes say nothing about n.
+                n = float(p + 1)
+        fit = trusted_fit(whitened, n, family, share)
+        return float(fit.n), fit.family.map(float)
+
+
+def prepare_training(X: Any, sample_weight: Any, groups: int) -> Training:
+    """``groups`` is the number of centres to be fitted."""
+    array = as_array(X, "X")
+    if not array.ndim or not len(array):
+        raise InputError("X holds no matrices. It must have shape (N, p, p), with N at least 1.")
+    share = as_shares(sample_weight, len(array), device_of(array), "sample_weight")
+    if share.ndim != 1:
+        raise InputError(
+            f"sample_weight must have shape ({len(array)},); got {tuple(share.shape)}."
+        )
+    (kept,) = share.nonzero(as_tuple=True)
+    covariances, dtype = checked_covariances(array, share == 0 if len(kept) < len(share) else None)
+    if len(kept) < len(share):
+        covariances, share = covariances[kept], share[kept]
+    mean = torch.tensordot((share / trace(covariances)).to(covariances.dtype), covariances, 1)
+
+    # Matrices computed in single precision and stored in double have null spaces of noise.
+    for precision in dict.fromkeys((dtype.to_real(), torch.float32)):
+        channels = kept.new_tensor(independent_channels(mean, precision))
+        reduced = on_channels(covariances, channels)
+        regular = ~failed(cholesky(reduced))
+        if regular.all():
+            return Training(reduced, share, kept, channels, regular, len(channels))
+
+    ranks = rank(reduced, dtype).clamp_min(1)
+    p, typical = len(channels), int(ranks.median())
+    # Shrinking toward the pooled centre, and not the identity, keeps the model affine invariant.
+    factor = cholesky(fit_wishart(reduced, p, StudentT(p * p / 4), sample_weight=share).center)
+    amount = min(0.5, max(1e-4, (p * groups / (typical * len(share))) ** 2))
+    whitened = shrink(congruence(invert_lower(factor), reduced), share.new_full((), amount))
+    lifted = hermitian(congruence(factor, whitened))
+    return Training(lifted, share, kept, channels, ranks == p, typical)

@@ -1,0 +1,47 @@
+"""The bilinear map."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .._arrays import without_autocast
+from ..errors import InputError
+from ..linalg.basics import sandwich
+from ..linalg.factor import orthonormalize
+from ..manifolds import Stiefel
+from .base import Layer, as_matrices, promoted
+
+
+class BiMap(Layer):
+    """x ↦ Wᴴ·x·W, for a W of shape ``(p_in, p_out)`` with orthonormal columns.
+
+    ``weight`` is a ``ManifoldParameter`` on ``Stiefel``. W is its orthonormalization, which changes
+    nothing under a Riemannian optimizer and makes any other optimizer correct too.
+    """
+
+    weight: Tensor
+
+    def __init__(self, p_in: int, p_out: int, *, device: Any = None, dtype: Any = None) -> None:
+        super().__init__()
+        if not 1 <= p_out <= p_in:
+            raise InputError(
+                f"BiMap needs 1 ≤ p_out ≤ p_in, or its output is singular; got {p_in} to {p_out}."
+            )
+        self.p_in, self.p_out = p_in, p_out
+        weight = torch.empty(p_in, p_out, device=device, dtype=dtype)
+        self._register_on_manifold("weight", weight, Stiefel())
+        self.reset_parameters()
+
+    @torch.no_grad()
+    def reset_parameters(self) -> None:
+        self.weight.copy_(Stiefel().projx(torch.randn_like(self.weight)))
+
+    def forward(self, x: Tensor) -> Tensor:
+        x, weight = promoted(as_matrices(x, self.p_in), self.weight)
+        with without_autocast(x.device):
+            mapped = sandwich(x.reshape(-1, self.p_in, self.p_in), orthonormalize(weight))
+        return mapped.view(*x.shape[:-2], self.p_out, self.p_out)
+
+    def extra_repr(self) -> str:
+        return f"{self.p_in}, {self.p_out}"

@@ -1,0 +1,55 @@
+"""From signals to covariance matrices."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .._arrays import as_tensor, without_autocast
+from ..errors import InputError, require_choice
+from ..estimators.any_rank import signal_covariance
+from ..estimators.arguments import as_bounded
+from ..families import Family, Gaussian
+from .base import FamilyLayer
+
+
+class Covariance(FamilyLayer):
+    """``(..., channels, times)`` to ``(..., channels, channels)``, in the data's units.
+
+    Args:
+        family: ``Gaussian()`` gives the sample covariance, divided by the number of times. Any
+            other gives the ``scaled_scatter`` of ``fit_elliptical``. Parameters of the family that
+            are ``torch.nn.Parameter``s train with the layer.
+        shrinkage: a number in [0, 1], a ``torch.nn.Parameter``, or "auto".
+        location: "joint", "mean", or 0 for signals known to be centred.
+    """
+
+    def __init__(
+        self,
+        family: Family = Gaussian(),
+        shrinkage: float | Tensor | str = 0.0,
+        location: str | int = "joint",
+        *,
+        device: Any = None,
+        dtype: Any = None,
+    ) -> None:
+        super().__init__()
+        self._set_family(family)
+        if location != 0:
+            require_choice("location, if not 0,", location, ("joint", "mean"))
+        if not (isinstance(shrinkage, str) and shrinkage == "auto"):
+            as_bounded(shrinkage, "shrinkage", 1, getattr(shrinkage, "device", torch.device("cpu")))
+        self.shrinkage, self.location = shrinkage, location
+
+    def forward(self, x: Tensor) -> Tensor:
+        x = as_tensor(x, "input")
+        if x.ndim < 2 or not x.shape[-1]:
+            raise InputError(f"input must be (..., channels, times); got {tuple(x.shape)}.")
+        amount = (
+            self.shrinkage.clamp(0, 1) if isinstance(self.shrinkage, Tensor) else self.shrinkage
+        )
+        with without_autocast(x.device):
+            return signal_covariance(x, self.family, self.location, amount)
+
+    def extra_repr(self) -> str:
+        return repr(self.family)

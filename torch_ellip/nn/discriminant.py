@@ -1,0 +1,84 @@
+"""A classification head on matrices."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .._arrays import without_autocast
+from ..families import DensityGenerator
+from ..families.base import require_density
+from ..linalg.basics import diagonal, hermitian
+from ..manifolds import PositiveDefinite
+from ..models.scores import class_scores
+from .base import WishartLayer, as_matrices, promoted
+
+_INITIAL_SPREAD = 0.02
+
+
+class WishartDiscriminant(WishartLayer):
+    """``(..., p, p)`` to logits ``(..., n_classes)``: log-likelihoods under learned centres.
+
+    Log-likelihoods grow with n and would saturate a softmax, so they are divided by c·n/2 and
+    multiplied by a learned gain. The first training batch sets the centres' unit. The parameter
+    is ``precision_roots``, whose squares stay semidefinite under any optimizer; see ``centers``.
+
+    Args:
+        p: the size of the matrices.
+        n_classes: the number of logits.
+        n: the samples behind each matrix; p by default.
+        family: by default Student with ν = c·n·p/4.
+    """
+
+    precision_roots: Tensor
+    unit: Tensor
+
+    def __init__(
+        self,
+        p: int,
+        n_classes: int,
+        n: float | None = None,
+        family: DensityGenerator | None = None,
+        *,
+        device: Any = None,
+        dtype: Any = None,
+    ) -> None:
+        super().__init__(n, family if family is None else require_density(family, "This layer"))
+        self.p, self.n_classes = p, n_classes
+        roots = torch.empty(n_classes, p, p, device=device, dtype=dtype)
+        self._register_on_manifold("precision_roots", roots, PositiveDefinite())
+        self.log_gain = torch.nn.Parameter(roots.real.new_empty(()))
+        self.register_buffer("unit", roots.real.new_empty(()))
+        self.reset_parameters()
+
+    @torch.no_grad()
+    def reset_parameters(self) -> None:
+        noise = hermitian(torch.randn_like(self.precision_roots)) * (_INITIAL_SPREAD / self.p**0.5)
+        self.precision_roots.copy_(noise).diagonal(0, -2, -1).add_(1)
+        self.log_gain.zero_()
+        self.unit.zero_()
+
+    def _unit(self) -> Tensor:
+        return self.unit.real.masked_fill(self.unit == 0, 1)
+
+    @property
+    def centers(self) -> Tensor:
+        """The class centres ``(n_classes, p, p)``, at the input's scale."""
+        roots = hermitian(self.precision_roots)
+        return hermitian(torch.linalg.inv(roots @ roots)) * self._unit()
+
+    def forward(self, x: Tensor) -> Tensor:
+        x, roots = promoted(as_matrices(x, self.p), self.precision_roots)
+        if self.training and x.numel():
+            typical = diagonal(x.detach()).mean(-1).flatten().median()
+            self.unit.copy_(torch.where(self.unit == 0, typical, self.unit))
+        n, family = self._model(x)
+        with without_autocast(x.device):
+            roots = hermitian(roots)
+            logdets = -2 * torch.linalg.slogdet(roots).logabsdet
+            scores = class_scores(x / self._unit(), roots @ roots, logdets, n, family)
+        gain = self.log_gain.real.exp() / (n if x.is_complex() else n / 2)
+        return (scores * gain).to(x.dtype.to_real())
+
+    def extra_repr(self) -> str:
+        return f"{self.p}, {self.n_classes}"

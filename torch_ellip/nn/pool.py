@@ -1,0 +1,40 @@
+"""Robust pooling."""
+
+from typing import Any
+
+from torch import Tensor
+
+from ..errors import InputError
+from ..estimators.any_rank import robust_center
+from ..families import DensityGenerator
+from .base import WishartLayer, as_matrices
+
+
+class WishartPool(WishartLayer):
+    """The robust centre of each set: ``(..., K, p, p)`` to ``(..., p, p)``, at the input's scale.
+
+    ``forward(x, weights)`` takes optional non-negative attention weights ``(..., K)``.
+
+    Args:
+        n: the samples behind each matrix; p by default.
+        family: by default Student with ν = c·n·p/4.
+        shrinkage: as in ``fit_wishart``.
+    """
+
+    def __init__(
+        self,
+        n: float | None = None,
+        family: DensityGenerator | None = None,
+        shrinkage: float | str = 0.0,
+        *,
+        device: Any = None,
+        dtype: Any = None,
+    ) -> None:
+        super().__init__(n, family)
+        self.shrinkage = shrinkage
+
+    def forward(self, x: Tensor, weights: Tensor | None = None) -> Tensor:
+        x = as_matrices(x)
+        if x.ndim < 3:
+            raise InputError(f"input must be a set (..., K, p, p); got {tuple(x.shape)}.")
+        return robust_center(x, *self._model(x), weights, self.shrinkage)

@@ -1,0 +1,58 @@
+"""A ready network."""
+
+from collections.abc import Sequence
+from itertools import pairwise
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..errors import InputError
+from .batch_norm import WishartBatchNorm
+from .bimap import BiMap
+from .spectral import LogEig, ReEig, Vectorize
+
+
+class SPDNet(torch.nn.Module):
+    """Covariances ``(..., sizes[0], sizes[0])``, in any units, to logits ``(..., n_classes)``.
+
+    Each further size adds a ``BiMap``, a ``WishartBatchNorm`` and a ``ReEig``. A ``LogEig``, which
+    absorbs the last ``ReEig``, and a linear layer end it.
+
+    Args:
+        sizes: the matrix sizes, which may not increase.
+        n_classes: the number of logits.
+        threshold: that of each ``ReEig``.
+        process_group: synchronize batch statistics over this group.
+    """
+
+    def __init__(
+        self,
+        sizes: Sequence[int],
+        n_classes: int,
+        threshold: float = 1e-4,
+        process_group: Any = None,
+        *,
+        device: Any = None,
+        dtype: Any = None,
+    ) -> None:
+        super().__init__()
+        if not len(sizes):
+            raise InputError("sizes must hold at least the input's size, such as [22, 16].")
+        place = {"device": device, "dtype": dtype or torch.get_default_dtype()}
+        layers: list[torch.nn.Module] = []
+        for p_in, p_out in pairwise(sizes):
+            if layers:
+                layers.append(WishartBatchNorm(p_in, process_group=process_group, **place))
+                layers.append(ReEig(threshold))
+            layers.append(BiMap(p_in, p_out, **place))
+        p = sizes[-1]
+        layers.append(WishartBatchNorm(p, process_group=process_group, **place))
+        self.features = torch.nn.Sequential(*layers, LogEig(threshold), Vectorize())
+        count = p * p if place["dtype"].is_complex else p * (p + 1) // 2
+        self.classifier = torch.nn.Linear(
+            count, n_classes, device=device, dtype=place["dtype"].to_real()
+        )
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.classifier(self.features(x).to(self.classifier.weight.dtype))

@@ -1,0 +1,41 @@
+"""What the estimators of matrices share."""
+
+from typing import Any
+
+import torch
+from sklearn.base import BaseEstimator
+from sklearn.utils.validation import check_is_fitted
+from torch import Tensor
+
+from .._arrays import as_array, as_tensor
+
+
+class StackEstimator(BaseEstimator):
+    """Takes a three-dimensional X, and computes on ``self.device``."""
+
+    device: Any
+
+    def __sklearn_tags__(self) -> Any:
+        tags = super().__sklearn_tags__()
+        tags.input_tags.two_d_array = False
+        tags.input_tags.three_d_array = True
+        return tags
+
+    def _on_device(self, X: Any) -> Any:
+        return as_array(X, "X") if self.device is None else as_tensor(X, "X").to(self.device)
+
+    def _store(self, model: Any) -> None:
+        """Keep a model as plain attributes, which is the stored format."""
+        for name, value in model._asdict().items():
+            setattr(
+                self, f"{name}_", value.numpy(force=True) if isinstance(value, Tensor) else value
+            )
+
+    def _model(self, kind: Any, X: Any) -> tuple[Any, Any]:
+        check_is_fitted(self)
+        X = self._on_device(X)
+        device = X.device if isinstance(X, Tensor) else "cpu"
+        values = (getattr(self, f"{name}_") for name in kind._fields)
+        return kind(
+            *(torch.tensor(x, device=device) if hasattr(x, "shape") else x for x in values)
+        ), X

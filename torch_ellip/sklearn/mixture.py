@@ -1,0 +1,86 @@
+"""Clustering of covariances."""
+
+from typing import Any, Self
+
+import numpy as np
+from sklearn.base import ClusterMixin
+from sklearn.utils import check_random_state
+
+from ..families import DensityGenerator
+from ..models import Mixture, fit_mixture
+from .base import StackEstimator
+
+
+class WishartMixture(ClusterMixin, StackEstimator):
+    """Cluster sample covariances ``(N, p, p)``, real or complex.
+
+    The arguments are those of ``torch_ellip.models.fit_mixture``, with ``random_state`` for its
+    seed, and ``device`` to compute on. Fitting sets ``labels_``, and each field of ``Mixture`` with
+    a trailing underscore.
+    """
+
+    def __init__(
+        self,
+        n_components: int = 2,
+        n: float | None = None,
+        family: DensityGenerator | None = None,
+        *,
+        hard: bool = False,
+        n_init: int = 8,
+        tol: float = 1e-4,
+        max_iter: int = 1000,
+        random_state: Any = None,
+        device: Any = None,
+    ) -> None:
+        self.n_components = n_components
+        self.n = n
+        self.family = family
+        self.hard = hard
+        self.n_init = n_init
+        self.tol = tol
+        self.max_iter = max_iter
+        self.random_state = random_state
+        self.device = device
+
+    def fit(self, X: Any, y: Any = None, sample_weight: Any = None) -> Self:
+        """A matrix of weight 0 is not looked at, and gets the label −1."""
+        X = self._on_device(X)
+        seed = int(check_random_state(self.random_state).randint(2**31 - 1))
+        model = fit_mixture(
+            X,
+            self.n_components,
+            self.n,
+            self.family,
+            hard=self.hard,
+            n_init=self.n_init,
+            sample_weight=sample_weight,
+            tol=self.tol,
+            max_iter=self.max_iter,
+            seed=seed,
+        )
+        self._store(model)
+        used = slice(None) if sample_weight is None else np.flatnonzero(sample_weight)
+        self.labels_ = np.full(len(X), -1)
+        self.labels_[used] = self.predict(X[used])
+        return self
+
+    def predict(self, X: Any) -> np.ndarray:
+        model, X = self._model(Mixture, X)
+        return model.logits(X).numpy(force=True).argmax(-1)
+
+    def predict_proba(self, X: Any) -> np.ndarray:
+        model, X = self._model(Mixture, X)
+        return model.logits(X).softmax(-1).numpy(force=True)
+
+    def score_samples(self, X: Any) -> np.ndarray:
+        """Each matrix's log-density; low for outliers."""
+        model, X = self._model(Mixture, X)
+        return model.score_samples(X).numpy(force=True)
+
+    def score(self, X: Any, y: Any = None) -> float:
+        return float(self.score_samples(X).mean())
+
+    def bic(self, X: Any) -> float:
+        """The Bayesian information criterion; lower is better."""
+        model, X = self._model(Mixture, X)
+        return model.bic(X)
