@@ -1,0 +1,1 @@
+"""Each module has a ``rows(device)`` that yields comparisons with a peer."""

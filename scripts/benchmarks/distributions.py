@@ -1,0 +1,70 @@
+"""Densities and samplers."""
+
+from functools import partial
+
+import scipy.stats
+import torch
+
+import torch_ellip as te
+
+from .harness import Row, short, spd
+
+
+def rows(device):
+    for count, p, dtype in [
+        (10000, 3, torch.float64),
+        (2000, 16, torch.float64),
+        (200, 64, torch.float64),
+        (2000, 16, torch.float32),
+        (1, 8, torch.float64),
+    ]:
+        center, n, target = spd(1, p, dtype, device)[0], 3.0 * p, count > 1
+        ours = te.EllipticalWishart(n, center, te.Gaussian())
+        theirs = torch.distributions.Wishart(center.new_tensor(n), center)
+        S, size = ours.sample((count,)), f"{count} × {p} {short(dtype)}"
+        yield Row(
+            f"Wishart log_prob, {size}",
+            partial(ours.log_prob, S),
+            {"torch": partial(theirs.log_prob, S)},
+            2 if target else 1,
+            agree=1e-4,
+        )
+        peers = {
+            "torch": partial(theirs.sample, (count,)),
+            "scipy": partial(scipy.stats.wishart(n, center.cpu().numpy()).rvs, count),
+        }
+        yield Row(
+            f"Wishart sample, {size}", partial(ours.sample, (count,)), peers, 1.5 if target else 1
+        )
+
+    scatter = spd(1, 16, torch.float64, device)[0]
+    student = te.Elliptical(scatter[0], scatter, te.StudentT(5))
+    theirs = scipy.stats.multivariate_t(scatter[0].cpu().numpy(), scatter.cpu().numpy(), 5)
+    X = student.sample((50000,))
+    yield Row(
+        "Student log_prob, 50000 × 16",
+        partial(student.log_prob, X),
+        {"scipy": partial(theirs.logpdf, X.cpu().numpy())},
+        agree=1e-10,
+    )
+    yield Row(
+        "Student sample, 50000 × 16",
+        partial(student.sample, (50000,)),
+        {"scipy": partial(theirs.rvs, 50000)},
+    )
+
+    textures = torch.rand(100, dtype=torch.float64, device=device) + 0.1
+    compound = te.CompoundGaussian(scatter[0], scatter, textures)
+    normal = torch.distributions.MultivariateNormal(scatter[0], textures[:, None, None] * scatter)
+    X = compound.sample((500,))
+    yield Row(
+        "CompoundGaussian log_prob, 500 × 100 × 16",
+        partial(compound.log_prob, X),
+        {"torch": lambda: normal.log_prob(X).sum(-1)},
+        agree=1e-10,
+    )
+    yield Row(
+        "CompoundGaussian sample, 500 × 100 × 16",
+        partial(compound.sample, (500,)),
+        {"torch": partial(normal.sample, (500,))},
+    )

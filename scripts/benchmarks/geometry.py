@@ -1,0 +1,138 @@
+"""Manifold methods, optimizers and matrix functions."""
+
+from functools import partial
+
+import geoopt
+import spd_learn.functional as spd_learn
+import torch
+from pyriemann.geometry.distance import distance_riemann
+from pyriemann.geometry.mean import mean_riemann
+
+import torch_ellip as te
+
+from .harness import Row, short, spd, with_backward
+
+SHAPES = [(4096, 3), (256, 22), (64, 64)]
+OURS, THEIRS = te.manifolds.PositiveDefinite(), geoopt.SymmetricPositiveDefinite()
+
+
+def adam_step(manifold, x, gradient):
+    parameter = geoopt.ManifoldParameter(x.clone(), manifold)
+    optimizer = geoopt.optim.RiemannianAdam([parameter], lr=1e-3)
+
+    def call():
+        parameter.grad = gradient.clone()
+        optimizer.step()
+
+    return call
+
+
+def manifold_rows(device):
+    for count, p in [*SHAPES, (1, 8), (1, 256)]:
+        x, y = (spd(count, p, torch.float32, device, 4 * p) for _ in range(2))
+        u, v = (y - x) / 4, x - y.flip(0) / 2
+        headline = (count, p) in SHAPES
+        calls = {"dist": (x, y), "logmap": (x, y), "expmap": (x, u), "transp": (x, y, v)}
+        others = {"inner": (x, u, v), "retr": (x, u), "egrad2rgrad": (x, v), "projx": (x,)}
+        for name, arguments in (calls | (others if p in (8, 22) else {})).items():
+            yield Row(
+                f"{name}, {count} × {p}",
+                partial(getattr(OURS, name), *arguments),
+                {"geoopt": partial(getattr(THEIRS, name), *arguments)},
+                3 if headline and name in calls else 1,
+                agree=1e-3,
+            )
+        yield Row(
+            f"RiemannianAdam step, {count} × {p}",
+            adam_step(OURS, x, v),
+            {"geoopt": adam_step(THEIRS, x, v)},
+            2 if headline else 1,
+        )
+
+    x, y = (spd(256, 22, torch.float64, device) for _ in range(2))
+    yield Row(
+        "dist with backward, 256 × 22 float64",
+        with_backward(OURS.dist, x, y),
+        {"geoopt": with_backward(THEIRS.dist, x, y)},
+        agree=1e-8,
+    )
+    fisher = te.manifolds.EllipticalWishartManifold(50, te.StudentT(5))
+    yield Row(
+        "Fisher dist, 256 × 22 float64",
+        partial(fisher.dist, x, y),
+        {"geoopt": partial(THEIRS.dist, x, y)},
+    )
+    x, y = (spd(4096, 3, torch.complex128, device) for _ in range(2))
+    yield Row(
+        "dist, 4096 × 3 complex128",
+        partial(OURS.dist, x, y),
+        {"pyriemann": partial(distance_riemann, x.cpu().numpy(), y.cpu().numpy())},
+        agree=1e-8,
+    )
+
+    for count, p, dtype in [
+        *((*shape, torch.float64) for shape in SHAPES),
+        (1000, 3, torch.complex128),
+        (10, 4, torch.float64),
+    ]:
+        points = spd(count, p, dtype, device)
+        yield Row(
+            f"Fréchet mean, {count} × {p} {short(dtype)}",
+            partial(OURS.frechet_mean, points),
+            {"pyriemann": partial(mean_riemann, points.cpu().numpy())},
+            2 if count > 10 else 1,
+            agree=1e-6,
+        )
+
+
+def function_rows(device):
+    pairs = {
+        "logm": (te.linalg.logm, spd_learn.matrix_log.apply),
+        "expm": (te.linalg.expm, spd_learn.matrix_exp.apply),
+        "sqrtm": (te.linalg.sqrtm, spd_learn.matrix_sqrt.apply),
+        "invsqrtm": (te.linalg.invsqrtm, spd_learn.matrix_inv_sqrt.apply),
+        "powm": (lambda x: te.linalg.powm(x, 0.3), lambda x: spd_learn.matrix_power.apply(x, 0.3)),
+    }
+    for count, p in [*SHAPES, (4096, 2), (1, 8), (1, 256)]:
+        x = spd(count, p, torch.float32, device, 4 * p)
+        for name, (ours, theirs) in pairs.items():
+            if (count, p) in SHAPES or name == "logm":
+                yield Row(
+                    f"{name} with backward, {count} × {p}",
+                    with_backward(ours, x),
+                    {"spd_learn": with_backward(theirs, x)},
+                    2 if (count, p) in SHAPES else 1,
+                    agree=1e-3,
+                )
+
+
+def rayleigh(make_optimizer, matrix, start):
+    """Minimize a Rayleigh quotient on geoopt's sphere, to 1e-9."""
+    x = geoopt.ManifoldParameter(start.clone(), geoopt.Sphere())
+    optimizer, least = make_optimizer([x]), torch.linalg.eigvalsh(matrix)[0]
+
+    def closure():
+        optimizer.zero_grad()
+        loss = x @ matrix @ x
+        loss.backward()
+        return loss.item()
+
+    for _ in range(2000):
+        if closure() - least < 1e-9:
+            break
+        optimizer.step(closure)
+    return x.detach() @ matrix @ x.detach()
+
+
+def rows(device):
+    yield from manifold_rows(device)
+    yield from function_rows(device)
+    matrix = spd(1, 100, torch.float64, device)[0]
+    start = torch.nn.functional.normalize(torch.randn_like(matrix[0]), dim=0)
+    theirs = partial(geoopt.optim.RiemannianLineSearch, cg_method="pr")
+    yield Row(
+        "RiemannianCG on a sphere, p = 100",
+        partial(rayleigh, te.optim.RiemannianCG, matrix, start),
+        {"geoopt": partial(rayleigh, theirs, matrix, start)},
+        agree=1e-6,
+    )

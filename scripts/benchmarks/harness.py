@@ -1,0 +1,97 @@
+"""Time one of our calls beside its peers, and check that their answers agree."""
+
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+
+
+@dataclass
+class Row:
+    """``peers`` maps a name to a call. A name that starts with "floor" does less than we do.
+
+    A looped peer runs on 1/``scale`` of the problems, and its time is multiplied by ``scale``.
+    ``agree`` is the largest relative difference allowed between the answers; None compares none.
+    """
+
+    name: str
+    ours: Callable
+    peers: dict[str, Callable]
+    target: float = 1.0
+    scale: float = 1.0
+    agree: float | None = None
+    data: torch.Tensor | None = None
+
+
+def best_time(call, budget=0.25):
+    """The fastest of several runs, after one warm-up; and the result."""
+
+    def once():
+        start = time.perf_counter()
+        result = call()
+        if torch.cuda.is_initialized():
+            torch.cuda.synchronize()
+        return time.perf_counter() - start, result
+
+    first, result = once()
+    if first > 5:
+        return first, result
+    return min(once()[0] for _ in range(int(np.clip(budget / first, 2, 300)))), result
+
+
+def difference(ours, theirs):
+    ours, theirs = (
+        x.numpy(force=True) if isinstance(x, torch.Tensor) else np.asarray(x)
+        for x in (ours, theirs)
+    )
+    ours = ours[: len(theirs)] if ours.ndim else ours
+    return float(np.linalg.norm(ours.ravel() - theirs.ravel()) / np.linalg.norm(theirs.ravel()))
+
+
+def measure(row):
+    times, results = {}, {}
+    for name, call in ({"ours": row.ours} | row.peers).items():
+        # Let the last library's threads stop spinning.
+        time.sleep(0.12)
+        times[name], results[name] = best_time(call)
+    ours = times.pop("ours")
+    peer = min(times, key=times.get)
+    gap = None if row.agree is None else difference(results["ours"], results[peer])
+    reads = None if row.data is None else ours / best_time(row.data.sum)[0]
+    return {
+        "name": row.name,
+        "ours": ours,
+        "peer": peer,
+        "ratio": times[peer] * row.scale / ours,
+        "target": None if peer.startswith("floor") else row.target,
+        "difference": gap,
+        "agrees": gap is None or gap <= row.agree,
+        "reads": reads,
+    }
+
+
+def spd(count, p, dtype, device, samples=None):
+    x = torch.randn(count, p, samples or 2 * p, dtype=dtype, device=device)
+    x = x @ x.mH / x.shape[-1]
+    return (x + x.mH) / 2
+
+
+def with_backward(function, *inputs):
+    """A call that runs forward and backward, and returns the forward result."""
+    leaves = [x.detach().clone().requires_grad_() for x in inputs]
+
+    def call():
+        result = function(*leaves)
+        real = torch.view_as_real(result) if result.is_complex() else result
+        real.square().sum().backward()
+        for leaf in leaves:
+            leaf.grad = None
+        return result
+
+    return call
+
+
+def short(dtype):
+    return str(dtype).removeprefix("torch.")

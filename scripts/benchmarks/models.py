@@ -1,0 +1,79 @@
+"""The scikit-learn estimators and the diagnostics."""
+
+from functools import partial
+
+import numpy as np
+import pyriemann
+import real_data
+import torch
+
+import torch_ellip as te
+from torch_ellip import sklearn as ours
+
+from .fits import STUDENT, matrices
+from .harness import Row
+
+
+def classifier_rows(name, X, y, test, targets, device):
+    mine, peer = ours.WishartDiscriminantAnalysis(device=device), pyriemann.classification.MDM()
+    yield Row(
+        f"discriminant fit and predict, {name}",
+        lambda: mine.fit(X, y).predict(test),
+        {"pyriemann MDM": lambda: peer.fit(X, y).predict(test)},
+        targets[0],
+    )
+    mine.fit(X, y), peer.fit(X, y)
+    yield Row(
+        f"discriminant predict, {name}",
+        partial(mine.predict, test),
+        {"pyriemann MDM": partial(peer.predict, test)},
+        targets[1],
+    )
+
+
+def rows(device):
+    if real_data.DEFAULT_FOLDER.exists():
+        yield from classifier_rows("PolSAR", *real_data.polsar_split()[:3], (2, 10), device)
+        yield from classifier_rows("SSVEP", *next(real_data.ssvep_splits())[:3], (1, 1), device)
+        pixels = real_data.load("polsar_sanfrancisco.npz")["T"].reshape(-1, 3, 3)[:100_000]
+        # One start of pyriemann's default ten, since each takes about a minute.
+        kmeans = pyriemann.clustering.Kmeans(8, n_init=1, random_state=0)
+        mixture = ours.WishartMixture(8, random_state=0, device=device)
+        yield Row(
+            "mixture, 100,000 × 3 complex, 8 classes",
+            partial(mixture.fit, pixels),
+            {"pyriemann Kmeans, one start": partial(kmeans.fit, pixels)},
+            10,
+        )
+
+    trials = np.random.default_rng(0).standard_t(5, (200, 22, 500))
+    for name, family, peer in [
+        ("Gaussian", te.Gaussian(), pyriemann.estimation.Covariances("scm")),
+        ("Huber", te.Huber(), pyriemann.estimation.Covariances("hub", tol=1e-8, n_iter_max=500)),
+    ]:
+        yield Row(
+            f"Covariances({name}), 200 × 22 × 500",
+            partial(ours.Covariances(family, device=device).transform, trials),
+            {"pyriemann": partial(peer.transform, trials)},
+        )
+    table = trials.reshape(-1, 22)[:20000]
+    peer = partial(
+        pyriemann.geometry.covariance.covariance_mest, table.T, "hub", tol=1e-8, n_iter_max=500
+    )
+    yield Row(
+        "EllipticalCovariance, 20000 × 22",
+        partial(ours.EllipticalCovariance(device=device).fit, table),
+        {"pyriemann": peer},
+    )
+
+    S = matrices(100, 100, 8, 20, torch.float64, device)
+    refit = {"floor: one fit": partial(te.fit_wishart, S, 20, STUDENT)}
+    fit = te.fit_wishart(S, 20, STUDENT)
+    yield Row(
+        "outlier_p_values, 100 × 100 × 8", partial(te.diagnostics.outlier_p_values, S, fit), refit
+    )
+    yield Row(
+        "change_test, 100 × 100 × 8",
+        partial(te.diagnostics.change_test, S[:, :50], S[:, 50:], 20, STUDENT),
+        refit,
+    )
