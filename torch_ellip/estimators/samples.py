@@ -12,10 +12,12 @@ from torch import Tensor
 from .._arrays import Array, double_dtype, load, result_dtype, stored_dtype
 from ..solver.collective import Ranks
 
+# Reals per block: a few megabytes of cache on a CPU, a gigabyte on a GPU.
+_BLOCK = {"cpu": 2**19, "other": 2**27}
+
 
 def block_size(device: torch.device) -> int:
-    """Reals per block: a few megabytes of cache on a CPU, a gigabyte on a GPU."""
-    return 2**19 if device.type == "cpu" else 2**27
+    return _BLOCK.get(device.type, _BLOCK["other"])
 
 
 def total(terms: Iterable[Tensor]) -> Tensor:

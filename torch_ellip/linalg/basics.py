@@ -3,11 +3,13 @@
 import torch
 from torch import Tensor
 
+_BRANCHING_DEVICES = ("cpu",)
+
 
 def can_branch(x: Tensor) -> bool:
     """Whether to choose a path by x's values: that would stall a GPU, and cannot be traced."""
     traced = torch.compiler.is_compiling() or torch._C._are_functorch_transforms_active()
-    return x.is_cpu and not traced
+    return x.device.type in _BRANCHING_DEVICES and not traced
 
 
 def field_size(x: Tensor) -> int:

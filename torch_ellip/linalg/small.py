@@ -27,7 +27,7 @@ def _entries(x: Tensor) -> list[list[Tensor]]:
 def _lower_matrix(rows: list[list[Tensor]], like: Tensor) -> Tensor:
     zero = like.new_zeros(rows[0][0].shape)
     flat = [entry for row in rows for entry in row + [zero] * (len(rows) - len(row))]
-    return torch.stack(flat).T.contiguous().view(like.shape)
+    return torch.stack(flat).T.to(like.dtype).contiguous().view(like.shape)
 
 
 def cholesky(x: Tensor) -> Tensor:

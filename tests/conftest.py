@@ -1,0 +1,40 @@
+"""Every test is seeded, and runs on CUDA too where there is one."""
+
+import contextlib
+import os
+
+import pytest
+import torch
+
+DEVICES = ["cpu", "cuda"] if torch.cuda.is_available() else ["cpu"]
+
+if "PYTEST_XDIST_WORKER" in os.environ:
+    # Each worker has a core. The tests of threading set their own count.
+    torch.set_num_threads(1)
+
+
+@pytest.fixture(autouse=True, params=DEVICES)
+def device(request):
+    torch.manual_seed(0)
+    if request.param == "cuda" and request.node.get_closest_marker("host"):
+        pytest.skip("concerns NumPy arrays, processes or files, so has nothing to run on CUDA")
+    with torch.device("cuda") if request.param == "cuda" else contextlib.nullcontext():
+        yield torch.device(request.param)
+
+
+@pytest.fixture(params=[torch.float64, torch.complex128], ids=["real", "complex"])
+def dtype(request):
+    return request.param
+
+
+@pytest.fixture(params=[torch.float32, torch.complex64], ids=["real32", "complex64"])
+def single(request):
+    return request.param
+
+
+@pytest.fixture
+def two_threads():
+    before = torch.get_num_threads()
+    torch.set_num_threads(2)
+    yield
+    torch.set_num_threads(before)

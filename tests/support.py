@@ -1,0 +1,113 @@
+"""Data and reference formulas, written without the package."""
+
+import os
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+
+import torch_ellip as te
+
+ROOT = Path(__file__).resolve().parents[1]
+DATA = Path(os.environ.get("TORCH_ELLIP_DATA", ROOT.parent / "shared" / "data"))
+F32, F64, C64, C128 = torch.float32, torch.float64, torch.complex64, torch.complex128
+STUDENT = te.StudentT(5)
+
+
+class CustomStudent(te.DensityGenerator):
+    """Student's law, known to the package only by its log h."""
+
+    def __init__(self, nu):
+        self.nu = nu
+
+    def log_h(self, q, d):
+        return -(self.nu + d) / 2 * torch.log(self.nu + q)
+
+
+def real_data(name):
+    if not (DATA / name).exists():
+        pytest.skip(f"{name} is not in the folder TORCH_ELLIP_DATA")
+    return np.load(DATA / name)
+
+
+def field(x):
+    return 2 if (x if isinstance(x, torch.dtype) else x.dtype).is_complex else 1
+
+
+def double(x):
+    return x.to(torch.promote_types(x.dtype, F64))
+
+
+def array(x):
+    return x.numpy(force=True) if isinstance(x, torch.Tensor) else np.asarray(x)
+
+
+def sym(x):
+    return (x + x.mH) / 2
+
+
+def trace(x):
+    return x.diagonal(0, -2, -1).sum(-1).real
+
+
+def spd(*shape, dtype=F64, condition=10.0):
+    """Matrices ``(*shape, p)`` whose eigenvalues run from 1 / condition to 1."""
+    p, wide = shape[-1], torch.promote_types(dtype, F64)
+    basis = torch.linalg.qr(torch.randn(*shape, p, dtype=wide)).Q
+    values = condition ** -torch.linspace(0, 1, p, dtype=F64)
+    return sym((basis * values) @ basis.mH).to(dtype)
+
+
+def vectors(*shape, dtype=F64, nu=5.0, scatter=None):
+    """Student vectors; the last size is p."""
+    scatter = spd(shape[-1], dtype=dtype) if scatter is None else scatter
+    textures = nu / torch.distributions.Chi2(torch.tensor(nu, dtype=F64)).sample(shape[:-1])
+    noise = torch.randn(shape, dtype=torch.promote_types(dtype, F64)) * textures.sqrt()[..., None]
+    return (noise @ torch.linalg.cholesky(double(scatter)).mT).to(dtype)
+
+
+def matrices(*shape, n=10, dtype=F64, nu=5.0, center=None):
+    """t-Wishart matrices, as sums of outer products; the last size is p."""
+    p, wide = shape[-1], torch.promote_types(dtype, F64)
+    center = spd(p, dtype=wide) if center is None else double(center)
+    x = torch.linalg.cholesky(center) @ torch.randn(*shape, n, dtype=wide)
+    textures = nu / torch.distributions.Chi2(torch.tensor(nu, dtype=F64)).sample(shape[:-1])
+    return sym(x @ x.mH * textures[..., None, None]).to(dtype)
+
+
+def assert_close(actual, expected, tol):
+    """The norm of the difference, relative to that of ``expected``."""
+    actual, expected = (array(x).astype(complex) for x in (actual, expected))
+    assert actual.shape == expected.shape or not expected.ndim
+    expected = np.broadcast_to(expected, actual.shape)
+    unit = np.abs(expected).max(initial=0) or 1
+    error = np.linalg.norm((actual - expected) / unit) / max(np.linalg.norm(expected / unit), 1)
+    assert error <= tol, f"relative error {error:.3g} > {tol:g}"
+
+
+def assert_same_scatter(actual, expected, tol):
+    """In every direction and every problem: the difference after whitening by ``expected``."""
+    factor = torch.linalg.cholesky(double(expected))
+    half = torch.linalg.solve_triangular(factor, double(actual) - double(expected), upper=False)
+    error = torch.linalg.solve_triangular(factor, half.mH, upper=False).abs().max().item()
+    assert error <= tol, f"whitened error {error:.3g} > {tol:g}"
+
+
+def unit_determinant(x):
+    return x / (torch.linalg.slogdet(x).logabsdet / x.shape[-1]).exp()[..., None, None]
+
+
+def forms(X, location, scatter):
+    centred = X - location.unsqueeze(-2)
+    return (centred.conj() * torch.linalg.solve(scatter, centred.mT).mT).sum(-1).real
+
+
+def embed(x):
+    """The real matrix of twice the size that stands for a complex one."""
+    return torch.cat([torch.cat([x.real, -x.imag], -1), torch.cat([x.imag, x.real], -1)], -2)
+
+
+def gradcheck(function, *inputs, atol=1e-6):
+    leaves = [x.detach().clone().requires_grad_() for x in inputs]
+    return torch.autograd.gradcheck(function, leaves, atol=atol, rtol=1e-4, fast_mode=True)
