@@ -1,6 +1,7 @@
 """Run by torchrun on two gloo processes, from test_scaling.py."""
 
 import datetime
+import gc
 
 import pytest
 import torch
@@ -66,7 +67,9 @@ def faults_raise_everywhere(group):
 def replicas_follow_one_process(group):
     x, y = matrices(24, 4, dtype=F32), torch.arange(24) % 2
     local = te.nn.SPDNet([4, 3], 2)
-    models = [DistributedDataParallel(te.nn.SPDNet([4, 3], 2, process_group=g)) for g in (group, None)]
+    models = [
+        DistributedDataParallel(te.nn.SPDNet([4, 3], 2, process_group=g)) for g in (group, None)
+    ]
     models[0].module.load_state_dict(local.state_dict())
     halves = shard(x, 12, 0), shard(y, 12, 0)
     for model, (inputs, labels) in zip([*models, local], [halves, halves, (x, y)]):
@@ -91,5 +94,7 @@ if __name__ == "__main__":
     messages_do_not_grow_with_the_samples(dist.group.WORLD)
     faults_raise_everywhere(dist.group.WORLD)
     replicas_follow_one_process(dist.group.WORLD)
+    # gloo aborts at exit if a DistributedDataParallel still holds its group.
+    gc.collect()
     dist.barrier()
     dist.destroy_process_group()

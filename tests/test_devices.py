@@ -24,7 +24,9 @@ class Waits(TorchDispatchMode):
 
     def __torch_dispatch__(self, function, types, args=(), kwargs=None):
         packet = function.overloadpacket
-        masked = packet is aten.index and any(i is not None and i.dtype == torch.bool for i in args[1])
+        masked = packet is aten.index and any(
+            i is not None and i.dtype == torch.bool for i in args[1]
+        )
         if masked or packet in self.READS + self.CHECKS:
             self.seen.append(packet)
         return function(*args, **kwargs or {})
@@ -115,7 +117,7 @@ def test_nothing_is_created_on_the_default_device(tracked, dtype, device):
         for results in everything(*data, model):
             assert all(x.device.type == device.type and x.isfinite().all() for x in results)
             if any(x.requires_grad for x in results):
-                sum(x.abs().sum() for x in results).backward()
+                sum(x.abs().sum() for x in results).backward(retain_graph=True)
 
 
 def test_reduced_precision_products_do_not_change_a_fit(single, device):

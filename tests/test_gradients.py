@@ -85,7 +85,9 @@ def test_tyler_where_the_location_is_a_sample():
 @pytest.mark.parametrize("given", [False, True])
 def test_compound(given, dtype):
     def fit(X, weight, floor):
-        found = te.fit_compound_gaussian(X, floor if given else "auto", sample_weight=weight, **TIGHT)
+        found = te.fit_compound_gaussian(
+            X, floor if given else "auto", sample_weight=weight, **TIGHT
+        )
         return found.location, found.scatter, found.textures
 
     assert gradcheck(fit, vectors(2, 20, 3, dtype=dtype), weights(2, 20), *numbers(0.5))
@@ -147,6 +149,8 @@ def test_memory_does_not_grow_with_the_iterations():
 
 def test_second_derivatives_raise():
     S = matrices(9, 2).requires_grad_()
-    (first,) = torch.autograd.grad(te.fit_wishart(S, 10, STUDENT).center.sum(), S, create_graph=True)
+    (first,) = torch.autograd.grad(
+        te.fit_wishart(S, 10, STUDENT).center.sum(), S, create_graph=True
+    )
     with pytest.raises(NotImplementedError, match="second derivatives"):
         first.sum().backward()

@@ -122,7 +122,10 @@ def test_a_learnable_nu_trains_and_is_saved():
 
 
 def test_batch_norm_centres_on_the_bias_and_tracks(dtype):
-    layer, x = nn.WishartBatchNorm(3, 10, STUDENT, dtype=dtype), matrices(40, 3, dtype=dtype) * 1e-12
+    layer, x = (
+        nn.WishartBatchNorm(3, 10, STUDENT, dtype=dtype),
+        matrices(40, 3, dtype=dtype) * 1e-12,
+    )
     bias = spd(3, dtype=dtype)
     with torch.no_grad():
         layer.bias_root.copy_(te.linalg.sqrtm(bias))

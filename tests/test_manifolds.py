@@ -242,7 +242,11 @@ def test_metric_is_differentiable_in_its_parameters():
 
 def test_unpacked_textures_are_real(dtype):
     M = CompoundGaussianManifold(2, 3)
-    parts = torch.randn(2, dtype=dtype), torch.rand(3, dtype=F64), unit_determinant(spd(2)).to(dtype)
+    parts = (
+        torch.randn(2, dtype=dtype),
+        torch.rand(3, dtype=F64),
+        unit_determinant(spd(2)).to(dtype),
+    )
     for found, given in zip(M.unpack_tensor(M.pack_point(*parts)), parts):
         assert found.dtype == given.dtype and torch.equal(found, given)
 

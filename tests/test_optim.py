@@ -120,7 +120,7 @@ def test_a_users_loss_on_the_product_manifold(method, dtype):
     if method == "cg":
         minimize(loss, [point])
     else:
-        optimizer = RiemannianAdam([point], lr=0.05)
+        optimizer = RiemannianAdam([point], lr=0.1, betas=(0.9, 0.95))
         schedule = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.99)
         for _ in range(800):
             optimizer.step(closure_of(loss, optimizer))

@@ -18,7 +18,10 @@ FITS = {
     "unknowns": (matrices, lambda S, **o: te.fit_wishart(S, None, te.StudentT(), **o).center),
     "tyler": (vectors, lambda X, **o: te.fit_elliptical(X, te.Tyler(), **o).scatter),
     "mean": (vectors, lambda X, **o: te.fit_elliptical(X, te.Tyler(), "mean", **o).scatter),
-    "shrunk": (vectors, lambda X, **o: te.fit_elliptical(X, STUDENT, shrinkage="auto", **o).scatter),
+    "shrunk": (
+        vectors,
+        lambda X, **o: te.fit_elliptical(X, STUDENT, shrinkage="auto", **o).scatter,
+    ),
     "compound": (vectors, lambda X, **o: te.fit_compound_gaussian(X, **o).textures),
 }
 

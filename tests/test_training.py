@@ -4,7 +4,18 @@ import pickle
 
 import pytest
 import torch
-from support import C64, C128, F32, F64, STUDENT, assert_close, matrices, spd, vectors
+from support import (
+    C64,
+    C128,
+    F32,
+    F64,
+    STUDENT,
+    CustomStudent,
+    assert_close,
+    matrices,
+    spd,
+    vectors,
+)
 from torch.nn.functional import cross_entropy
 from torch.utils.checkpoint import checkpoint
 
@@ -41,7 +52,7 @@ def manifolds(model):
 
 def gradients(model, x, call=None):
     model.zero_grad()
-    (call or model)(x).float().square().sum().backward()
+    (model if call is None else call)(x).float().square().sum().backward()
     return torch.cat([p.grad.flatten() for p in model.parameters()])
 
 
@@ -49,7 +60,7 @@ OPTIMIZERS = {
     "RiemannianAdam": (lambda p: RiemannianAdam(p, lr=0.05), 60),
     "RiemannianCG": (lambda p: te.optim.RiemannianCG(p, max_iter=5), 3),
     "Adam": (lambda p: torch.optim.Adam(p, lr=0.05), 60),
-    "SGD": (lambda p: torch.optim.SGD(p, lr=0.1, momentum=0.9), 60),
+    "SGD": (lambda p: torch.optim.SGD(p, lr=0.01, momentum=0.9), 60),
 }
 
 
@@ -131,10 +142,18 @@ def test_inference_mode_and_its_tensors(single):
         made = x.clone()
         found = model(made)
     assert_close(found, model(x), 1e-5)
-    assert_close(te.fit_wishart(made, None, te.StudentT(), method="cg").n, 20, 0.1)
+    expected = te.fit_wishart(x, None, te.StudentT()).center
+    assert_close(te.fit_wishart(made, None, te.StudentT(), method="cg").center, expected, 1e-4)
+    with torch.inference_mode():
+        for method in ("auto", "cg", "adam"):
+            fit = te.fit_wishart(made, None, te.StudentT(), method=method)
+            assert_close(fit.center, expected, 1e-3)
+            assert te.fit_compound_gaussian(made[:, 0], method=method).converged
+            assert te.fit_elliptical(made[:, 0], CustomStudent(4.0), method=method).converged
 
 
-compiler_warnings = pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::UserWarning")
+# torch's compiler warns about its own internals.
+compiler_warnings = pytest.mark.filterwarnings("ignore")
 
 
 @compiler_warnings

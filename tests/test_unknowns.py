@@ -9,7 +9,9 @@ import torch_ellip as te
 
 
 def test_n_and_nu_from_3000_matrices(dtype):
-    S = torch.stack([matrices(3000, 4, n=n, nu=nu, dtype=dtype) for n, nu in ((6, 3.0), (40, 10.0))])
+    S = torch.stack(
+        [matrices(3000, 4, n=n, nu=nu, dtype=dtype) for n, nu in ((6, 3.0), (40, 10.0))]
+    )
     fit = te.fit_wishart(S, None, te.StudentT())
     assert (fit.n / torch.tensor([6, 40]) - 1).abs().max() < 0.04
     assert (fit.family.nu / torch.tensor([3, 10]) - 1).abs().max() < 0.12
@@ -47,7 +49,8 @@ def test_nu_of_vectors_matches_scipy():
     x = vectors(500, 1, nu=4.0)
     options = {"xtol": 1e-10, "ftol": 1e-13, "disp": 0}
     expected = scipy.stats.t.fit(
-        array(x).ravel(), optimizer=lambda f, x, args, disp: scipy.optimize.fmin(f, x, args, **options)
+        array(x).ravel(),
+        optimizer=lambda f, x, args, disp: scipy.optimize.fmin(f, x, args, **options),
     )
     fit = te.fit_elliptical(x, te.StudentT())
     found = [float(value) for value in (fit.family.nu, fit.location, fit.scatter.sqrt())]
@@ -67,7 +70,9 @@ def test_light_tails_give_the_gaussian_limit(dtype):
 def test_descent_takes_unknowns_too(method):
     S = matrices(200, 3)
     expected = te.fit_wishart(S, None, te.StudentT()).center
-    assert_same_scatter(te.fit_wishart(S, None, te.StudentT(), method=method).center, expected, 1e-4)
+    assert_same_scatter(
+        te.fit_wishart(S, None, te.StudentT(), method=method).center, expected, 1e-4
+    )
 
 
 def test_n_needs_varied_matrices_of_full_rank():

@@ -71,11 +71,16 @@ def device_of(array: Array) -> torch.device:
     return array.device if isinstance(array, Tensor) else _CPU
 
 
+def _savable(tensor: Tensor) -> Tensor:
+    """Some solvers use autograd, which refuses tensors made in inference mode."""
+    return tensor.clone() if tensor.is_inference() else tensor
+
+
 def load(array: Array, dtype: torch.dtype, device: torch.device) -> Tensor:
     """A contiguous tensor with the values of ``array``. It may share memory: never write to it."""
     if isinstance(array, Tensor):
         moved = array.to(device).to(dtype, memory_format=torch.contiguous_format)
-        return moved.resolve_conj().resolve_neg().contiguous()
+        return _savable(moved.resolve_conj().resolve_neg().contiguous())
     return torch.from_numpy(np.array(array, dtype=_NUMPY[dtype], order="C")).to(device)
 
 
@@ -99,7 +104,7 @@ def as_companion(value: Any, name: str, dtype: torch.dtype, device: torch.device
     tensor = as_tensor(value, name)
     if tensor.is_complex() and not dtype.is_complex:
         raise InputError(f"{name} is complex where a real value is needed. Pass a real one.")
-    return tensor.to(device, dtype)
+    return _savable(tensor.to(device, dtype))
 
 
 def as_weights(value: Any, name: str, count: int, device: torch.device) -> Tensor:

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .._arrays import require_memory
 from ..families import DensityGenerator, Family, Gaussian
 from ..families.base import Parameter
 from ..linalg.basics import hermitian, identity_like, shrink, trace
@@ -61,6 +62,10 @@ def robust_center(
 
 def signal_covariance(signals: Tensor, family: Family, location: Any, shrinkage: Any) -> Tensor:
     """The scatter, in the data's units, of ``(..., channels, times)``. A flat signal gives 0."""
+    p = signals.shape[-2]
+    size = signals.shape[:-2].numel() * p * p * signals.element_size()
+    remedy = f"Is p = {p:,} meant? The axes are (..., channels, times)."
+    require_memory(size, signals.device, "The result", remedy)
     plain = type(family) is Gaussian and not isinstance(shrinkage, str)
     if plain and location in ("joint", "mean", 0):
         centred = signals if location == 0 else signals - signals.mean(-1, keepdim=True)

@@ -21,7 +21,7 @@ class _Descent:
         return type(self)(self.likelihood.select(index))
 
     def objective(self, point: Vector) -> tuple[Tensor, Vector]:
-        with torch.inference_mode(False), torch.enable_grad():
+        with torch.enable_grad():
             leaves = tuple(part.detach().clone().requires_grad_() for part in point)
             loss = self.likelihood.loss(leaves)
             gradient = torch.autograd.grad(loss.sum(), leaves)

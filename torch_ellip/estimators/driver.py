@@ -115,7 +115,17 @@ class Job:
             any(getattr(x, "requires_grad", False) for x, _ in self.columns.values())
             or self.family.closes_over_gradients(self.home)
         )
-        problem = (tuple(self.batch), self.p, str(self.dtype), sorted(self.columns), tracked)
+        options = self.settings._replace(progress=False, device=None, process_group=None)
+        model = type(self.family).__name__, self.free_location, self.choose_shrinkage
+        problem = (
+            tuple(self.batch),
+            self.p,
+            self.dtype,
+            sorted(self.columns),
+            tracked,
+            model,
+            options,
+        )
         everyone = self.ranks.gather((problem, self.count))
         if any(other != problem for other, _ in everyone):
             raise InputError(
@@ -211,6 +221,9 @@ class Job:
         if torch.compiler.is_compiling():
             # A solver's control flow depends on its data, so there is no graph to capture.
             return torch.compiler.disable(self.run)(data, sample_weight, shrinkage, init)
+        if torch.is_inference_mode_enabled():
+            with torch.inference_mode(False), torch.no_grad():
+                return self.run(data, sample_weight, shrinkage, init)
         self.ranks.together(lambda: self._convert(data, sample_weight, shrinkage, init))
         self._agree()
         results = Collector(self)

@@ -17,7 +17,7 @@ from .methods import gaussian_outcome, has_closed_form, solve
 from .problem import SMALLEST_FORM, Estimate, Problem, Settings
 from .samples import Frame
 from .start import singular, start
-from .unknowns import LARGEST_LOG_N, completed, has_unknowns, solve_with_unknowns
+from .unknowns import LOG_N_RANGE, completed, has_unknowns, solve_with_unknowns
 from .vector_samples import VectorSamples
 
 # Tensors with one row per problem. "verdict" is always there; the rest is absent if all failed.
@@ -166,8 +166,8 @@ def _judge(
     degenerate = singular(problem, factor, answer.frame.whitener)
     verdicts = torch.maximum(verdicts, verdict(degenerate, Status.DEGENERATE))
     if problem.n is None and coordinates is not None:
-        unbounded = verdict(coordinates[:, 1] >= LARGEST_LOG_N, Status.UNBOUNDED)
-        verdicts = torch.maximum(verdicts, unbounded)
+        at_bound = (coordinates[:, 1] <= LOG_N_RANGE[0]) | (coordinates[:, 1] >= LOG_N_RANGE[1])
+        verdicts = torch.maximum(verdicts, verdict(at_bound, Status.UNBOUNDED))
     if isinstance(samples, MatrixSamples) and not settings.trusted:
         # A negative form exposes an indefinite matrix that the O(p²) checks let through.
         negative = (answer.forms < 0) * Status.NOT_POSITIVE

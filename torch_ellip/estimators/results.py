@@ -7,7 +7,7 @@ from torch import Tensor
 
 from ..distributions import CompoundGaussian, Elliptical, EllipticalWishart
 from ..families import Family
-from ..families.base import describe, require_density
+from ..families.base import require_density
 from ..linalg.basics import field_size
 from ..solver.failures import Status
 
@@ -133,8 +133,12 @@ class EllipticalFit(Fit):
         if sample_weight is not None:
             mass = mass * sample_weight.expand_as(mass).gather(-1, order)
         middle = (mass.cumsum(-1) < mass.sum(-1, keepdim=True) / 2).sum(-1, keepdim=True)
-        gaussian_weight = c * p / float(scipy.special.chdtri(c * p, 0.5))
-        return self.scatter * (gaussian_weight / weights.gather(-1, middle)).unsqueeze(-1)
+        median = p / weights.gather(-1, middle) - self._floor()
+        return self.scatter * (c * median / float(scipy.special.chdtri(c * p, 0.5))).unsqueeze(-1)
+
+    def _floor(self) -> Tensor | float:
+        """The ε in the weights p/(t + ε)."""
+        return 0.0
 
     def _model(self) -> str:
         return f"{self.family}, {_matrix(self.scatter)}"
@@ -157,8 +161,11 @@ class CompoundGaussianFit(EllipticalFit):
     def distribution(self) -> CompoundGaussian:
         return CompoundGaussian(self.location, self.scatter, self.textures)
 
+    def _floor(self) -> Tensor:
+        return self.regularization.unsqueeze(-1)
+
     def _model(self) -> str:
-        return f"ε={describe(self.regularization)}, {_matrix(self.scatter)}"
+        return f"ε={_span(self.regularization)}, {_matrix(self.scatter)}"
 
     def _details(self) -> list[str]:
         return [f"textures    {_span(self.textures)}", f"collapsed   {int(self.collapsed.sum())}"]

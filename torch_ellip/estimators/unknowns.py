@@ -20,7 +20,7 @@ from .methods import solve
 from .problem import SMALLEST_FORM, Estimate, Problem, Settings
 from .samples import Frame, View
 
-LARGEST_LOG_N = 18.0
+LOG_N_RANGE = (-12.0, 18.0)
 _MAX_ROUNDS = 200
 _MAX_NEWTON_STEPS = 100
 
@@ -31,7 +31,7 @@ def has_unknowns(problem: Problem) -> bool:
 
 def _layout(problem: Problem) -> list[Coordinate]:
     assert isinstance(problem.family, DensityGenerator)
-    degrees = [Coordinate(0.0, -12.0, LARGEST_LOG_N)] if problem.n is None else []
+    degrees = [Coordinate(0.0, *LOG_N_RANGE)] if problem.n is None else []
     return [Coordinate(0.0, -math.inf, math.inf), *degrees, *problem.family.coordinates()]
 
 
@@ -106,7 +106,7 @@ def _log_stretch(problem: Problem, known: Problem, coordinates: Tensor) -> Tenso
 
 def _scale_variance(problem: Problem, coordinates: Tensor, inverse: Tensor) -> Tensor:
     """The variance of the log scale from one sample, which unknown parameters increase."""
-    with torch.inference_mode(False), torch.enable_grad():
+    with torch.enable_grad():
         leaf = coordinates.clone().requires_grad_()
         stretch = _log_stretch(problem, completed(problem, leaf), leaf)
         (slope,) = torch.autograd.grad(stretch.sum(), leaf)
@@ -128,7 +128,7 @@ def _bounds(problem: Problem, like: Tensor) -> tuple[Tensor, Tensor]:
 
 def curvature(profile: Profile, coordinates: Tensor) -> Curvature:
     ranks = profile.problem.samples.ranks
-    with torch.inference_mode(False), torch.enable_grad():
+    with torch.enable_grad():
         leaf = coordinates.detach().clone().requires_grad_()
         value, gradient = profile.score(leaf)
         rows = [torch.autograd.grad(g.sum(), leaf, retain_graph=True)[0] for g in gradient.T]

@@ -1,11 +1,13 @@
 """The Hermitian eigendecomposition, by the fastest safe route. Nothing here is differentiable."""
 
 import functools
+import math
 
 import torch
 from torch import Tensor
 
 from . import small
+from .basics import can_branch
 from .factor import require_finite
 from .threads import across_threads, join
 
@@ -31,15 +33,19 @@ def _decompose(x: Tensor, vectors: bool) -> tuple[Tensor, ...]:
     if torch.compiler.is_compiling() or x.is_meta:
         return _lapack(x, vectors)
     x = x.detach()
-    if small.applies(x, _SMALL_COUNT):
-        return tuple(part for part in small.eigh(x, vectors) if part is not None)
     try:
-        if x.is_cuda:
+        if not can_branch(x):
             return in_guarded_calls(x, vectors)
-        return across_threads(functools.partial(_lapack, vectors=vectors), x, _THREAD_GRAIN)
+        if small.applies(x, _SMALL_COUNT):
+            parts = tuple(part for part in small.eigh(x, vectors) if part is not None)
+        else:
+            parts = across_threads(functools.partial(_lapack, vectors=vectors), x, _THREAD_GRAIN)
     except torch.linalg.LinAlgError:
         require_finite(x, "The input")
         raise
+    if not math.isfinite(parts[0].sum()):
+        require_finite(x, "The input")
+    return parts
 
 
 def eigh(x: Tensor) -> tuple[Tensor, Tensor]:

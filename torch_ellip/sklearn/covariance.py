@@ -89,17 +89,11 @@ class EllipticalCovariance(BaseEstimator):
     device: Any
 
     def _rows(self, X: Any, reset: bool) -> torch.Tensor:
-        # scikit-learn's own conversion refuses complex data.
-        is_complex = np.asarray(X).dtype.kind == "c"
-        least = 2 if reset else 1
-        X = validate_data(
-            self,
-            X,
-            reset=reset,
-            skip_check_array=is_complex,
-            **({} if is_complex else {"ensure_min_samples": least}),
-        )
-        rows = as_tensor(X, "X")
+        # scikit-learn's own conversion refuses complex data and some tensors.
+        ours = isinstance(X, torch.Tensor) or np.iscomplexobj(X)
+        checks = {"ensure_min_samples": 2 if reset else 1, "ensure_all_finite": not reset}
+        X = validate_data(self, X, reset=reset, skip_check_array=ours, **({} if ours else checks))
+        rows = as_tensor(X, "X").detach().cpu()
         if rows.ndim != 2:
             raise InputError(f"X must have shape (n, p); got {tuple(rows.shape)}.")
         return rows

@@ -43,8 +43,8 @@ _MESSAGES = {
     Status.SINGULAR: "The sum over {problem} is singular: it has rank {detail} of {p}, so the "
     "channels are linearly dependent (an average reference, ICA, a dead channel). Drop the "
     "redundant channels, or pass shrinkage.",
-    Status.UNBOUNDED: "The likelihood of {problem} grows without bound in n, because its matrices "
-    "are all proportional. Pass n.",
+    Status.UNBOUNDED: "The likelihood of {problem} has no maximum in n: its matrices are all "
+    "proportional, or they have one channel. Pass n.",
     Status.OUT_OF_RANGE: "The estimate for {problem} overflows or underflows its dtype. Rescale "
     "the data, or use float64.",
     Status.DEGENERATE: "The estimate for {problem} degenerates to a singular matrix: too many "
