@@ -34,7 +34,7 @@ class Waits(TorchDispatchMode):
 
 @pytest.fixture
 def as_on_a_gpu(monkeypatch):
-    monkeypatch.setattr(basics, "_BRANCHING_DEVICES", ())
+    monkeypatch.setattr(basics, "_CPU_BRANCHES", False)
 
 
 def waits(call):

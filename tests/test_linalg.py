@@ -40,8 +40,20 @@ def test_values_match_numpy(function, scalar, shape, dtype):
 
 @pytest.mark.parametrize("size", [1e-8, 1.0, 30.0])
 def test_exponential_matches_scipy_at_any_norm(size, dtype):
-    x = size * sym(torch.randn(20, 12, 12, dtype=dtype)) / 4
+    x = size * sym(torch.randn(40, 12, 12, dtype=dtype)) / 4
     assert_close(te.linalg.expm(x), scipy.linalg.expm(array(x)), 1e-12)
+
+
+def test_exponential_by_products_matches_the_plain_path(single, dtype):
+    for kind in (single, dtype):
+        x = te.linalg.logm(spd(100, 8, dtype=kind, condition=1e6)) - 40 * torch.eye(8)
+        x[0], x[1] = 0, x[1] / 1e4
+        weights = torch.randn_like(x.requires_grad_())
+        found, plain = te.linalg.expm(x), torch.cat([te.linalg.expm(part) for part in x.split(25)])
+        slopes = [torch.autograd.grad(y, x, weights)[0] for y in (found, plain)]
+        for i in range(3):
+            assert_close(found[i], plain[i], 300 * torch.finfo(kind).eps)
+            assert_close(slopes[0][i], slopes[1][i], 300 * torch.finfo(kind).eps)
 
 
 @each_function

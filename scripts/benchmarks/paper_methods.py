@@ -2,8 +2,13 @@
 
 import numpy as np
 import pymanopt
-from pymanopt.manifolds import ComplexEuclidean, Positive, Product, SpecialHermitianPositiveDefinite
-from pymanopt.manifolds import SymmetricPositiveDefinite
+from pymanopt.manifolds import (
+    ComplexEuclidean,
+    Positive,
+    Product,
+    SpecialHermitianPositiveDefinite,
+    SymmetricPositiveDefinite,
+)
 
 
 class FisherCone(SymmetricPositiveDefinite):

@@ -4,6 +4,7 @@ from torch import Tensor
 from torch.distributions import constraints
 
 from ..errors import InputError, first
+from ..linalg.basics import all_finite
 from ..linalg.defects import is_hermitian, rounding_tolerance
 from ..linalg.factor import checked_cholesky, cholesky, failed
 
@@ -39,6 +40,5 @@ def factorize(x: Tensor, name: str, validate: bool) -> Tensor:
 
 
 def require_finite_vectors(x: Tensor, name: str) -> None:
-    # A sum is the cheapest pass that meets every NaN and infinity.
-    if not x.detach().sum().isfinite() and (bad := ~finite_vector.check(x)).any():
+    if not all_finite(x) and (bad := ~finite_vector.check(x)).any():
         raise InputError(f"{first(name, bad)} holds NaN or infinity. Remove or repair it.")

@@ -10,6 +10,7 @@ from .._arrays import as_tensor, broadcast_shapes, without_autocast
 from ..errors import InputError
 from ..families import DensityGenerator, Gaussian
 from ..families.base import require_density
+from ..families.law import standard_normal
 from ..linalg.basics import apply_to_rows, diagonal, squared_norm
 from .base import ScatterDistribution
 from .constraints import finite_vector, positive_definite, require_finite_vectors
@@ -45,8 +46,7 @@ class LocationScatterDistribution(ScatterDistribution):
         return value
 
     def _noise(self, sample_shape: Any) -> Tensor:
-        like = self._matrix
-        return torch.randn(self._extended_shape(sample_shape), dtype=like.dtype, device=like.device)
+        return standard_normal(self._extended_shape(sample_shape), self._matrix)
 
 
 class Elliptical(LocationScatterDistribution):

@@ -11,7 +11,7 @@ from .._arrays import as_companion, broadcast_shapes, without_autocast
 from ..errors import InputError
 from ..families import DensityGenerator, Gaussian
 from ..families.base import Parameter, above, require_density
-from ..families.law import standard_gamma
+from ..families.law import standard_gamma, standard_normal
 from ..linalg.basics import diagonal, factor_logdet, hermitian, real_entries, real_product
 from .base import ScatterDistribution
 from .constraints import factorize, positive_definite
@@ -110,7 +110,7 @@ class EllipticalWishart(ScatterDistribution):
         p, c, like = self._p, self._c, self._factor
         squares = standard_gamma(bartlett_shapes(self._n, p, c), torch.Size((*shape, p))) * (2 / c)
         rows, columns = torch.triu_indices(p, p, 1, device=like.device)
-        noise = torch.randn((*shape, len(rows)), dtype=like.dtype, device=like.device)
+        noise = standard_normal((*shape, len(rows)), like)
         entries = like.new_zeros((*shape, p * p))
         entries[..., rows * p + columns] = noise
         entries[..., :: p + 1] = squares.sqrt().to(like.dtype)

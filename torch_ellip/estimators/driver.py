@@ -29,7 +29,7 @@ from .arguments import as_bounded, as_guess, check_settings
 from .collector import Collector
 from .pipeline import Guess, Outputs, for_survivors
 from .problem import Problem, Settings
-from .samples import Samples, block_size
+from .samples import Samples
 from .shrinkage import with_chosen_shrinkage
 
 # p×p arrays that one problem keeps while it is solved.
@@ -136,8 +136,9 @@ class Job:
         self.counts = [count for _, count in everyone]
 
     def _chunks(self) -> Iterator[dict[str, Any]]:
-        reals = max(self.counts) * self.p**self.kind.event_dims + 2 * self.p**2
-        size = max(1, block_size(self.device) // (self.c * reals))
+        reals = max(self.counts) * self.kind.footprint(self.c, self.p)
+        reals += 2 * self.kind.block_factor * self.c * self.p**2
+        size = max(1, self.kind.capacity(self.device) // reals)
         shared = {key: x for key, (x, dims) in self.columns.items() if x.ndim == dims == 0}
         split = {
             key: split_batch(x, self.batch, dims, size)

@@ -68,7 +68,7 @@ class FixedPoint:
         if change.shift is not None:
             frame = shifted(frame, change.shift * length.masked_fill(change.landing[..., None], 1))
         target = torch.addcmul(identity_like(change.shape), change.shape, length)
-        frame = frame._replace(whitener=whitener(target) @ frame.whitener)
+        frame = frame._replace(whitener=whitener(target).bmm(frame.whitener))
         return self._evaluate(frame, estimate.pinned, tolerance, memory)
 
     def _evaluate(

@@ -5,7 +5,7 @@ from torch import Tensor
 
 from ..families import DensityGenerator, Gaussian
 from ..families.weights import Textured
-from ..solver.loop import Outcome, choose, iterate, put, take
+from ..solver.loop import Outcome, choose, iterate, map_tensors, put, take
 from .descent import Adam, ConjugateGradient
 from .fixed_point import FixedPoint, rounding_floor
 from .objectives import CompoundLikelihood, EllipticalLikelihood
@@ -48,7 +48,10 @@ def solve(problem: Problem, frame: Frame, settings: Settings) -> Outcome[Estimat
     fixed_point = FixedPoint(problem, settings.tolerance(problem.samples.result_dtype))
     rescuable = isinstance(problem.family, DensityGenerator) and settings.budget > _PATIENCE
     budget = _PATIENCE if rescuable else settings.budget
-    outcome = iterate(fixed_point, fixed_point.start(frame), budget, settings.keep_history)
+    # Inference mode makes each small operation cheaper; a user's log h may need autograd.
+    with torch.inference_mode(problem.family.closed_form), torch.no_grad():
+        outcome = iterate(fixed_point, fixed_point.start(frame), budget, settings.keep_history)
+    outcome = map_tensors(torch.clone, outcome)
     if not rescuable or outcome.converged.all():
         return outcome
 

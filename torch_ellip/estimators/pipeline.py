@@ -170,6 +170,8 @@ def _judge(
         verdicts = torch.maximum(verdicts, verdict(at_bound, Status.UNBOUNDED))
     if isinstance(samples, MatrixSamples) and not settings.trusted:
         # A negative form exposes an indefinite matrix that the O(p²) checks let through.
-        negative = (answer.forms < 0) * Status.NOT_POSITIVE
-        verdicts = torch.maximum(verdicts, sample_verdict(negative, samples.ranks))
+        negative = answer.forms < 0
+        if samples.ranks.size > 1 or negative.any():
+            found = sample_verdict(negative * Status.NOT_POSITIVE, samples.ranks)
+            verdicts = torch.maximum(verdicts, found)
     return verdicts

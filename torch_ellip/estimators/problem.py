@@ -30,7 +30,7 @@ class Settings(NamedTuple):
             return self.tol
         if torch.finfo(dtype).eps > 1e-10:
             return 1e-5
-        return {"auto": 1e-9, "cg": 1e-8, "adam": 1e-6}[self.method]
+        return 1e-6 if self.method == "adam" else 1e-8
 
     @property
     def budget(self) -> int:

@@ -2,7 +2,6 @@
 
 import copy
 import functools
-import math
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple, Protocol, Self
 
@@ -72,6 +71,7 @@ class Samples:
     """
 
     event_dims: int
+    block_factor = 1
     # Attributes with one row per problem.
     _batched: tuple[str, ...] = ("share", "hidden")
     on_block: Callable[[int], object] | None = None
@@ -90,7 +90,9 @@ class Samples:
         self.dtype = double_dtype(self.stored_dtype)
         self.c = 2 if self.dtype.is_complex else 1
         self.size, self.count, self.p = len(values), values.shape[1], values.shape[-1]
-        length = max(1, block_size(device) // (self.c * math.prod(values.shape[2:])))
+        length = max(1, self.capacity(device) // self.footprint(self.c, self.p))
+        # Whole multiples of the threads let a block be shared among them.
+        length -= length % 16 if self.count > length > 16 else 0
         self.spans = [slice(k, k + length) for k in range(0, max(self.count, 1), length)]
         self.resident = len(self.spans) == 1
         self._pieces: Any
@@ -100,6 +102,16 @@ class Samples:
             self._pieces = values.split(length, 1)
         else:
             self._pieces = [values[:, span] for span in self.spans]
+
+    @classmethod
+    def capacity(cls, device: torch.device) -> int:
+        """The reals in one block."""
+        return block_size(device) * (cls.block_factor if device.type == "cpu" else 1)
+
+    @classmethod
+    def footprint(cls, c: int, p: int) -> int:
+        """The reals that one sample takes in a block, with the work arrays of its weights."""
+        return c * p**cls.event_dims + 4 * (cls.block_factor - 1)
 
     def _read(self, piece: Array, span: slice) -> Tensor:
         block = load(piece, self.dtype, self.device)

@@ -8,7 +8,14 @@ import torch
 from torch import Tensor
 
 from .._arrays import Array
-from ..linalg.basics import congruence, from_real_gram, hermitian, real_embedding, real_view
+from ..linalg.basics import (
+    all_finite,
+    congruence,
+    from_real_gram,
+    hermitian,
+    real_embedding,
+    real_view,
+)
 from ..linalg.defects import condition
 from ..linalg.factor import invert_lower
 from ..solver.failures import Status
@@ -40,7 +47,7 @@ class VectorSamples(Samples):
         return other
 
     def defects(self, trusted: bool) -> Tensor | None:
-        if total(block.sum() for block in self.blocks()).isfinite():
+        if all(map(all_finite, self.blocks())):
             return None
         finite = joined((block.isfinite().all(-2) for block in self.blocks()), self.count)
         return (~finite).to(torch.uint8) * Status.NOT_FINITE
@@ -53,11 +60,11 @@ class VectorSamples(Samples):
 
     def first_moment(self, blocks: Iterable[Tensor], weights: Tensor) -> Tensor:
         pairs = zip(blocks, self.parts(weights.unsqueeze(1)))
-        return self.ranks.sum(total(w @ block.mT for block, w in pairs)).mT
+        return self.ranks.sum(total(w.bmm(block.mT) for block, w in pairs)).mT
 
     def second_moment(self, blocks: Iterable[Tensor], weights: Tensor) -> Tensor:
         pairs = zip(blocks, self.parts(weights.unsqueeze(1)))
-        gram = total((block * w) @ block.mT for block, w in pairs)
+        gram = total((block * w).bmm(block.mT) for block, w in pairs)
         return from_real_gram(self.ranks.sum(gram), self.c == 2)
 
     def lengths(self, blocks: Iterable[Tensor]) -> Tensor:
@@ -87,7 +94,9 @@ class VectorView:
         self.forms = samples.lengths(self._whitened())
 
     def _whitened(self) -> Iterable[Tensor]:
-        return self._kept or (self.embedding @ block for block in self.samples.centred(self.frame))
+        return self._kept or (
+            self.embedding.bmm(block) for block in self.samples.centred(self.frame)
+        )
 
     def traces(self) -> Tensor:
         if self._traces is None:

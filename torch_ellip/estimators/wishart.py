@@ -91,8 +91,8 @@ def fit_wishart(
         shrinkage: ρ in [0, 1], or "auto". Each sample becomes (1−ρ)·S + ρ·tr(S)/p·I.
         init: a starting matrix, or an earlier fit.
         method: "auto" is the fastest; "cg" and "adam" descend the autograd loss on the manifold.
-        tol: the relative error to stop at. By default 1e-9 (1e-8 for "cg", 1e-6 for "adam"), and
-            1e-5 for single precision.
+        tol: the relative error to stop at. By default 1e-8 (1e-6 for "adam"), and 1e-5 for
+            single precision.
         max_iter: the most iterations for a problem.
         on_failure: "raise", or "mask" to flag failed problems in ``fit.converged``. They hold
             NaN, or the last iterate if only the iterations ran out.

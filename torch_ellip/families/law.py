@@ -58,6 +58,17 @@ class RadialLaw:
         return low.exp()
 
 
+def standard_normal(shape: tuple[int, ...], like: Tensor) -> Tensor:
+    """``torch.randn``, whose double precision is not vectorized on the CPU, as the quantile is."""
+    if not like.is_cpu or like.dtype.to_real() != torch.float64:
+        return torch.randn(shape, dtype=like.dtype, device=like.device)
+    pair = (2,) if like.is_complex() else ()
+    uniform = torch.rand((*shape, *pair), dtype=torch.float64, device=like.device)
+    # The offset centres the grid of uniforms, so that it never reaches −1.
+    noise = uniform.mul_(2).add_(2.0**-53 - 1).erfinv_()
+    return torch.view_as_complex(noise) if pair else noise.mul_(2**0.5)
+
+
 def standard_gamma(concentration: Tensor, shape: torch.Size) -> Tensor:
     unit = concentration.new_ones(())
     law = torch.distributions.Gamma(concentration.expand(shape), unit, validate_args=False)

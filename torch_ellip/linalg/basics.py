@@ -1,15 +1,23 @@
 """Short formulas on batches of real or complex matrices."""
 
+import cmath
+
 import torch
 from torch import Tensor
 
-_BRANCHING_DEVICES = ("cpu",)
+# Tests switch this off, to take the paths of a GPU without one.
+_CPU_BRANCHES = True
 
 
 def can_branch(x: Tensor) -> bool:
     """Whether to choose a path by x's values: that would stall a GPU, and cannot be traced."""
     traced = torch.compiler.is_compiling() or torch._C._are_functorch_transforms_active()
-    return x.device.type in _BRANCHING_DEVICES and not traced
+    return _CPU_BRANCHES and x.is_cpu and not traced
+
+
+def all_finite(x: Tensor) -> bool:
+    """A quick screen: a sum meets every NaN and infinity, though it can also overflow."""
+    return cmath.isfinite(x.detach().sum().item())
 
 
 def field_size(x: Tensor) -> int:
@@ -44,9 +52,14 @@ def traceless(x: Tensor) -> Tensor:
     return add_identity(x, trace(x) / -x.shape[-1])
 
 
+def product(a: Tensor, b: Tensor) -> Tensor:
+    """a @ b. On small matrices, the general operator spends most of its time on broadcasting."""
+    return a.bmm(b) if a.ndim == 3 == b.ndim and a.shape[0] == b.shape[0] else a @ b
+
+
 def congruence(factor: Tensor, x: Tensor) -> Tensor:
     """factor · x · factorᴴ."""
-    return factor @ x @ factor.mH
+    return product(product(factor, x), factor.mH)
 
 
 def sandwich(x: Tensor, factor: Tensor) -> Tensor:

@@ -1,5 +1,7 @@
 """Tests of matrices that cost O(p²) each and do not depend on any channel's units."""
 
+import functools
+
 import torch
 from torch import Tensor
 
@@ -22,23 +24,32 @@ def correlation(x: Tensor) -> Tensor:
     return (x * scale.unsqueeze(-1)).mul_(scale.unsqueeze(-2))
 
 
-def _largest(entries: Tensor, whole: bool) -> Tensor:
-    return entries.amax() if whole else entries.amax(-1)
-
-
-def asymmetry(x: Tensor, whole: bool = False) -> Tensor:
-    """The largest entry of x − xᴴ, in each matrix or in the ``whole`` batch."""
+def asymmetry(x: Tensor) -> Tensor:
+    """The largest entry of x − xᴴ."""
     difference = real_entries(x - x.mH)
     # Real parts come in pairs of opposite sign; imaginary parts do not.
-    return _largest(difference.abs_() if x.is_complex() else difference, whole)
+    return (difference.abs_() if x.is_complex() else difference).amax(-1)
 
 
-def excess_correlation(unit: Tensor, whole: bool = False) -> Tensor:
-    """By how much an entry of a ``correlation`` exceeds 1, as none does if it is semidefinite."""
-    if unit.is_complex():
-        return _largest(real_product(unit, unit).flatten(-2), whole).sqrt() - 1
-    entries = unit.flatten(-2)
-    return torch.maximum(_largest(entries, whole), -entries.amin(() if whole else -1)) - 1
+@functools.lru_cache(maxsize=8)
+def skew_probe(p: int, dtype: torch.dtype, device: torch.device) -> Tensor:
+    """A vector orthogonal to the ``real_entries`` of Hermitian matrices, and by chance to no others.
+
+    Its entries are at least 1 in size, so it shows any one asymmetric entry in full.
+    """
+    noise = torch.arange(2 * p * p, dtype=torch.float64, device=device).square().add(1).sin()
+    parts = (noise + noise.sign()).view(2, p, p)
+    real, imaginary = parts[0].triu(1), parts[1].triu()
+    probe = real - real.T
+    return real_entries(
+        torch.complex(probe, imaginary + imaginary.T) if dtype.is_complex else probe
+    )
+
+
+def excess_products(x: Tensor, diagonals: Tensor, tolerance: float) -> Tensor:
+    """|xᵢⱼ|² − (1 + tolerance)²·xᵢᵢ·xⱼⱼ, which is nowhere positive in a semidefinite matrix."""
+    rows, columns = diagonals.unsqueeze(-1), diagonals.unsqueeze(-2)
+    return real_product(x, x).addcmul_(rows, columns, value=-((1 + tolerance) ** 2))
 
 
 def is_hermitian(x: Tensor, tolerance: float) -> Tensor:

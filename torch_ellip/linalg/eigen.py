@@ -1,13 +1,12 @@
 """The Hermitian eigendecomposition, by the fastest safe route. Nothing here is differentiable."""
 
 import functools
-import math
 
 import torch
 from torch import Tensor
 
 from . import small
-from .basics import can_branch
+from .basics import all_finite, can_branch
 from .factor import require_finite
 from .threads import across_threads, join
 
@@ -43,7 +42,7 @@ def _decompose(x: Tensor, vectors: bool) -> tuple[Tensor, ...]:
     except torch.linalg.LinAlgError:
         require_finite(x, "The input")
         raise
-    if not math.isfinite(parts[0].sum()):
+    if not all_finite(parts[0]):
         require_finite(x, "The input")
     return parts
 

@@ -5,16 +5,21 @@ from torch import Tensor
 
 from ..errors import InputError, first
 from . import small
-from .basics import diagonal, hermitian, identity_like
+from .basics import all_finite, can_branch, diagonal, hermitian, identity_like, product
+from .threads import across_threads, thread_count
 
 _SMALL_COUNT = 512
+_CHOLESKY_GRAIN = 2**16
+_INVERSE_GRAIN = 2**14
 
 
 def cholesky(x: Tensor) -> Tensor:
     """The lower factor, without waiting for the device. See ``failed``."""
     if small.applies(x, _SMALL_COUNT) and not x.requires_grad:
         return small.cholesky(x)
-    factor, info = torch.linalg.cholesky_ex(x)
+    factor, info = across_threads(torch.linalg.cholesky_ex, x, _CHOLESKY_GRAIN)
+    if can_branch(x) and not info.any():
+        return factor
     flags = info.bool()[..., None, None]
     if x.requires_grad:
         return factor.masked_fill(flags, torch.nan)
@@ -47,13 +52,27 @@ def require_finite(x: Tensor, name: str) -> None:
 
 def checked_cholesky(x: Tensor, name: str) -> Tensor:
     factor = cholesky(x)
-    refuse_indefinite(x, failed(factor), name)
+    refuse_failures(x, factor, name)
     return factor
+
+
+def refuse_failures(x: Tensor, result: Tensor, name: str) -> None:
+    """Raise where a factor or function of x has ``failed``."""
+    if not all_finite(diagonal(result)):
+        refuse_indefinite(x, failed(result.detach()), name)
+
+
+def _invert_from_the_right(factor: Tensor) -> tuple[Tensor]:
+    identity = identity_like(factor)
+    return (torch.linalg.solve_triangular(factor.mT, identity, upper=True, left=False).mT,)
 
 
 def invert_lower(factor: Tensor) -> Tensor:
     if small.applies(factor, _SMALL_COUNT) and not factor.requires_grad:
         return small.invert_lower(factor)
+    if thread_count(factor, _INVERSE_GRAIN) > 1:
+        # Twice as fast as from the left on one thread, but far slower if LAPACK threads it.
+        return across_threads(_invert_from_the_right, factor, _INVERSE_GRAIN)[0]
     return torch.linalg.solve_triangular(factor, identity_like(factor), upper=False)
 
 
@@ -71,7 +90,7 @@ def orthonormalize(x: Tensor) -> Tensor:
 def nudge(inverse_factor: Tensor, change: Tensor) -> Tensor:
     """To first order, the ``whitener`` after the whitened matrix moves from I to I + change."""
     lower = change.tril() - torch.diag_embed(diagonal(change) / 2)
-    return inverse_factor - lower @ inverse_factor
+    return inverse_factor - product(lower, inverse_factor)
 
 
 def unwhiten(inverse_factor: Tensor) -> Tensor:

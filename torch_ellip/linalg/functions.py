@@ -7,14 +7,18 @@ from torch import Tensor
 
 from .._arrays import as_companion, as_tensor, require_square, without_autocast
 from ..errors import InputError, first
-from .basics import add_identity, can_branch, diagonal, hermitian, real_entries
+from . import series
+from .basics import add_identity, can_branch, congruence, diagonal, hermitian, product, real_entries
 from .eigen import eigh
 from .factor import cholesky, failed, refuse_indefinite, require_finite
 from .first_order import first_order
 from .spectra import Exp, Floor, Log, Power, Spectrum
 
 
-def _require_hermitian(x: Tensor, part: Tensor, spectrum: Spectrum, name: str) -> None:
+def _hermitian_part(x: Tensor, spectrum: Spectrum, name: str | None) -> Tensor:
+    part = hermitian(x)
+    if name is None or torch.compiler.is_compiling():
+        return part
     # The exponential turns absolute errors into relative ones, so its scale is at least 1.
     scale = diagonal(part).abs().amax(-1).clamp_min(1 if isinstance(spectrum, Exp) else 0)
     flags = ~(real_entries(x - part).abs().amax(-1) <= 4e-3 * scale)
@@ -24,33 +28,33 @@ def _require_hermitian(x: Tensor, part: Tensor, spectrum: Spectrum, name: str) -
             f"{first(name, flags)} is not symmetric (Hermitian). Pass (x + x.mH) / 2 if that "
             "is what you mean."
         )
+    return part
 
 
 class _MatrixFunction(torch.autograd.Function):
     @staticmethod
     def forward(x: Tensor, spectrum: Spectrum, name: str | None) -> tuple[Tensor, Tensor, Tensor]:
-        part = hermitian(x)
+        values, vectors = eigh(_hermitian_part(x, spectrum, name))
         checked = name is not None and not torch.compiler.is_compiling()
-        if checked:
-            _require_hermitian(x, part, spectrum, str(name))
-        values, vectors = eigh(part)
         if checked and (flags := spectrum.outside(values)) is not None:
             refuse_indefinite(x, flags, str(name))
-        return (vectors * spectrum.value(values).unsqueeze(-2)) @ vectors.mH, values, vectors
+        return product(vectors * spectrum.value(values).unsqueeze(-2), vectors.mH), values, vectors
 
     @staticmethod
     def setup_context(ctx: Any, inputs: Any, output: Any) -> None:
         ctx.spectrum = inputs[1]
+        ctx.set_materialize_grads(False)
         ctx.mark_non_differentiable(output[1], output[2])
         ctx.save_for_backward(inputs[0], output[1], output[2])
 
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor) -> Any:
         x, values, vectors = ctx.saved_tensors
+        if gradients[0] is None:
+            return None, None, None
         with without_autocast(x.device):
-            rotated = vectors.mH @ hermitian(gradients[0]) @ vectors
-            weighed = ctx.spectrum.weigh(rotated, values)
-            return first_order(vectors @ weighed @ vectors.mH, x), None, None
+            weighed = ctx.spectrum.weigh(congruence(vectors.mH, hermitian(gradients[0])), values)
+            return first_order(congruence(vectors, weighed), x), None, None
 
     @staticmethod
     def vmap(info: Any, in_dims: Any, *args: Any) -> Any:
@@ -60,7 +64,14 @@ class _MatrixFunction(torch.autograd.Function):
 def matrix_function(x: Tensor, spectrum: Spectrum, name: str | None = None) -> Tensor:
     """f of the Hermitian part of x. With a ``name``, bad input raises an error that uses it."""
     with without_autocast(x.device):
-        return _MatrixFunction.apply(x, spectrum, name)[0]
+        if isinstance(spectrum, Exp) and series.applies(x):
+            result = series.exponential(_hermitian_part(x, spectrum, name))
+            if result is not None:
+                return result
+        if not can_branch(x) or (x.requires_grad and torch.is_grad_enabled()):
+            return _MatrixFunction.apply(x, spectrum, name)[0]
+        # On one small matrix, ``apply`` costs more than the mathematics.
+        return _MatrixFunction.forward(x, spectrum, name)[0]
 
 
 def _checked(x: Any, spectrum: Spectrum) -> Tensor:

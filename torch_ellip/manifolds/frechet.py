@@ -9,9 +9,10 @@ from torch.linalg import vector_norm
 from .._arrays import as_shares, as_tensor, broadcast_shapes, double_dtype, require_square
 from ..errors import ConvergenceError, InputError, first
 from ..linalg.basics import (
-    add_identity,
     diagonal,
+    factor_logdet,
     hermitian,
+    identity_like,
     real_entries,
     sandwich,
     trace,
@@ -21,7 +22,7 @@ from ..linalg.basics import (
 from ..linalg.defects import is_hermitian, rounding_tolerance
 from ..linalg.factor import checked_cholesky, nudge, unwhiten, whitener
 from ..linalg.functions import matrix_function
-from ..linalg.spectra import Exp, Log
+from ..linalg.spectra import Log
 from ..solver.collective import Ranks
 from ..solver.implicit import root_offset
 from ..solver.loop import Progress, iterate, secant_length, take
@@ -60,8 +61,11 @@ class _Karcher(NamedTuple):
 
     def step(self, progress: Progress, count: int) -> Progress:
         shape, length, total = progress.memory
-        step = add_identity(shape * length[:, None, None], total / shape.shape[-1])
-        inverse = whitener(matrix_function(step, Exp())) @ progress.answer
+        # The scale is exact, and the shape moves by the second-order retraction.
+        half = shape * length[:, None, None] + identity_like(shape)
+        inverse = whitener(torch.baddbmm(identity_like(half), half, half, beta=0.5, alpha=0.5))
+        log_stretch = (total + factor_logdet(inverse)) / (-2 * shape.shape[-1])
+        inverse = inverse.bmm(progress.answer) * log_stretch.exp()[:, None, None]
         return self.evaluate(inverse, progress.tolerance, progress.memory)
 
 
@@ -87,7 +91,7 @@ def frechet_mean(points: Any, weights: Any, tol: float | None, max_iter: int) ->
         relative = (log_scale - (log_scale * fixed.share).sum(-1, keepdim=True)).exp()
         start = whitener(fixed.average(fixed.points / relative[..., None, None]))
         amplification = (diagonal(wide) / pivots).amax(-1).reshape(-1, count) * fixed.share
-        default = 1e-9 if points.dtype.to_real() == torch.float64 else 1e-5
+        default = 1e-8 if points.dtype.to_real() == torch.float64 else 1e-5
         tolerance = (amplification.sum(-1) * p * 1e-15).clamp_min(default if tol is None else tol)
         outcome = iterate(fixed, fixed.evaluate(start, tolerance, None), max_iter)
     if not outcome.converged.all():

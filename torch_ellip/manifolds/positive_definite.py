@@ -12,13 +12,14 @@ from ..linalg.basics import (
     diagonal,
     frobenius_inner,
     hermitian,
+    product,
     real_entries,
     trace,
     traceless,
 )
 from ..linalg.defects import is_hermitian
 from ..linalg.eigen import eigvalsh
-from ..linalg.factor import checked_cholesky, cholesky, failed, invert_lower, refuse_indefinite
+from ..linalg.factor import checked_cholesky, cholesky, failed, invert_lower, refuse_failures
 from ..linalg.functions import floor_eigenvalues, matrix_function
 from ..linalg.spectra import Exp, Log, Power, Spectrum
 from .base import BaseManifold, Verdict, verdict
@@ -72,13 +73,13 @@ class PositiveDefinite(BaseManifold):
         return _matrix_axes(self._whitened_inner(x, u, v), keepdim)
 
     def egrad2rgrad(self, x: Tensor, u: Tensor) -> Tensor:
-        product = x @ hermitian(u)
+        half = product(x, u)
         weights = self.metric_weights(x)
         if weights is not None:
-            mean = trace(product) / x.shape[-1]
+            mean = trace(half) / x.shape[-1]
             shape = weights[0] * torch.ones_like(mean)
-            product = add_identity(traceless(product) / shape[..., None, None], mean / weights[1])
-        return hermitian(product @ x)
+            half = add_identity(traceless(half) / shape[..., None, None], mean / weights[1])
+        return hermitian(product(half, x))
 
     def proju(self, x: Tensor, u: Tensor) -> Tensor:
         return torch.broadcast_tensors(hermitian(u), x)[0]
@@ -97,11 +98,11 @@ class PositiveDefinite(BaseManifold):
         return y
 
     def _retract(self, x: Tensor, u: Tensor, half: Tensor) -> Tensor:
-        return self._onto(hermitian(torch.add(x + u, half.mH @ half, alpha=0.5)))
+        return self._onto(hermitian(torch.add(x + u, product(half.mH, half), alpha=0.5)))
 
     def retr(self, x: Tensor, u: Tensor) -> Tensor:
         """x + u + ½·u·x⁻¹·u: second order, and positive definite for every u."""
-        return self._retract(x, u, self._frame(x)[1] @ u)
+        return self._retract(x, u, product(self._frame(x)[1], u))
 
     def retr_transp(self, x: Tensor, u: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
         factor, inverse = self._frame(x)
@@ -117,7 +118,7 @@ class PositiveDefinite(BaseManifold):
     def _relative(self, inverse: Tensor, y: Tensor, spectrum: Spectrum) -> Tensor:
         """A function of y as seen from the point with this whitener."""
         result = matrix_function(congruence(inverse, y), spectrum)
-        refuse_indefinite(y, failed(result.detach()), "y (relative to x)")
+        refuse_failures(y, result, "y (relative to x)")
         return result
 
     def logmap(self, x: Tensor, y: Tensor) -> Tensor:
@@ -140,9 +141,8 @@ class PositiveDefinite(BaseManifold):
         if torch.is_grad_enabled() and (x.requires_grad or y.requires_grad):
             logarithm = self._relative(inverse, y, Log())
         else:
-            values = eigvalsh(hermitian(congruence(inverse, y))).log()
-            refuse_indefinite(y, ~values.sum(-1).isfinite(), "y (relative to x)")
-            logarithm = torch.diag_embed(values)
+            logarithm = torch.diag_embed(eigvalsh(hermitian(congruence(inverse, y))).log())
+            refuse_failures(y, logarithm, "y (relative to x)")
         # Equal points are at distance 0 exactly, or rounding would give their gradient a direction.
         equal = real_entries(x - y).detach().abs().amax(-1) == 0
         value = self._whitened_inner(x, logarithm, logarithm).masked_fill(equal, 0)

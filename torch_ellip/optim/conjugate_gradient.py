@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ..solver.loop import choose, per_problem
+from ..solver.loop import choose, either, per_problem
 
 Vector = tuple[Tensor, ...]
 # A point's loss, one per problem, and its Euclidean gradient.
@@ -37,7 +37,8 @@ class Space(NamedTuple):
         for i, (manifold, rate) in enumerate(zip(self.manifolds, self.rates)):
             value = manifold.inner(x[i], u[i], None if v is None else v[i]).real
             flat = value.reshape(*value.shape[: self.batch_dims], -1)
-            terms.append(flat.sum(-1, dtype=torch.float64) / rate)
+            total = flat.sum(-1, dtype=torch.float64)
+            terms.append(total if rate == 1 else total / rate)
         return functools.reduce(torch.add, terms)
 
     def gradient(self, x: Vector, euclidean: Vector) -> Vector:
@@ -66,6 +67,11 @@ class Bracket(NamedTuple):
     high: Tensor
     high_slope: Tensor
     trials: Tensor
+
+
+def _open_bracket(step: Tensor, slope: Tensor) -> Bracket:
+    zero = torch.zeros_like(slope)
+    return Bracket(step.nan_to_num(0, 0), zero, slope, zero + torch.inf, zero, zero)
 
 
 class Search(NamedTuple):
@@ -105,16 +111,26 @@ def aim(
     """
     slope, norm2 = space.inner(point, gradient, direction), space.inner(point, direction)
     descends = -slope > 1e-6 * (gradient_norm2 * norm2).sqrt()
-    steepest = tuple(-g for g in gradient)
-    direction, slope, norm2 = choose(
-        descends, (direction, slope, norm2), (steepest, -gradient_norm2, gradient_norm2)
+    given = direction, slope, norm2
+    direction, slope, norm2 = either(
+        descends,
+        lambda: given,
+        lambda: (tuple(-g for g in gradient), -gradient_norm2, gradient_norm2),
     )
     step = torch.where(curvature > 0, -slope / (curvature * norm2), norm2.rsqrt())
-    zero = torch.zeros_like(slope)
-    bracket = Bracket(step.nan_to_num(0, 0), zero, slope, zero + torch.inf, zero, zero)
+    bracket = _open_bracket(step, slope)
     noise = torch.maximum(noise, _rounding(loss, point))
     return Search(
-        point, loss, gradient, gradient_norm2, direction, slope, curvature, bracket, noise, zero
+        point,
+        loss,
+        gradient,
+        gradient_norm2,
+        direction,
+        slope,
+        curvature,
+        bracket,
+        noise,
+        bracket.trials,
     )
 
 
@@ -163,25 +179,31 @@ def advance(
     flat = slope.abs() <= -_CURVATURE * search.slope
     accepted = decreased & (flat | ((trials >= _PATIENT_TRIALS) & (fall > search.noise)))
 
-    _, old_gradient = space.move(search.point, move, search.gradient)
-    beta = _beta(rule, search, norm2, space.inner(point, gradient, old_gradient), slope)
-    curvature = (slope - search.slope) / (step * space.inner(point, direction))
-    direction = _combine(beta * (not restart), direction, gradient)
-    moved = aim(space, point, loss, gradient, direction, curvature, search.noise, norm2)
+    def onward() -> Search:
+        _, old_gradient = space.move(search.point, move, search.gradient)
+        beta = _beta(rule, search, norm2, space.inner(point, gradient, old_gradient), slope)
+        curvature = (slope - search.slope) / (step * space.inner(point, direction))
+        combined = _combine(beta * (not restart), direction, gradient)
+        return aim(space, point, loss, gradient, combined, curvature, search.noise, norm2)
 
-    # A search that fails has met rounding: learn its size, and start again along the gradient.
-    failed = trials >= _MAX_TRIALS
-    zero = torch.zeros_like(step)
-    slope_again = -search.gradient_norm2
-    first_step = torch.where(search.curvature > 0, 1 / search.curvature, (-slope_again).rsqrt())
-    again = search._replace(
+    def retry() -> Search:
+        return either(
+            trials >= _MAX_TRIALS,
+            lambda: _begin_again(search, fall),
+            lambda: search._replace(bracket=_narrow(search, slope, decreased)),
+        )
+
+    return either(accepted, onward, retry), accepted
+
+
+def _begin_again(search: Search, fall: Tensor) -> Search:
+    """A search that fails has met rounding: learn its size, and start again along the gradient."""
+    slope = -search.gradient_norm2
+    step = torch.where(search.curvature > 0, 1 / search.curvature, (-slope).rsqrt())
+    return search._replace(
         direction=tuple(-g for g in search.gradient),
-        slope=slope_again,
-        bracket=Bracket(
-            first_step.nan_to_num(0, 0), zero, slope_again, zero + torch.inf, zero, zero
-        ),
+        slope=slope,
+        bracket=_open_bracket(step, slope),
         noise=torch.maximum(search.noise, 4 * fall.abs().nan_to_num(0, 0)),
         failures=search.failures + 1,
     )
-    going_on = search._replace(bracket=_narrow(search, slope, decreased))
-    return choose(accepted, moved, choose(failed, again, going_on)), accepted

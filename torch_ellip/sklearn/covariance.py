@@ -90,7 +90,7 @@ class EllipticalCovariance(BaseEstimator):
 
     def _rows(self, X: Any, reset: bool) -> torch.Tensor:
         # scikit-learn's own conversion refuses complex data and some tensors.
-        ours = isinstance(X, torch.Tensor) or np.iscomplexobj(X)
+        ours = isinstance(X, torch.Tensor) or np.asarray(X).dtype.kind == "c"
         checks = {"ensure_min_samples": 2 if reset else 1, "ensure_all_finite": not reset}
         X = validate_data(self, X, reset=reset, skip_check_array=ours, **({} if ours else checks))
         rows = as_tensor(X, "X").detach().cpu()

@@ -6,6 +6,8 @@ from typing import Any, Generic, NamedTuple, Protocol, Self, TypeVar
 import torch
 from torch import Tensor
 
+from ..linalg.basics import can_branch
+
 State = TypeVar("State")
 
 
@@ -34,6 +36,13 @@ def per_problem(value: Tensor, like: Tensor) -> Tensor:
 
 def choose(flags: Tensor, if_true: Any, if_false: Any) -> Any:
     return map_tensors(lambda a, b: torch.where(per_problem(flags, a), a, b), if_true, if_false)
+
+
+def either(flags: Tensor, if_true: Callable[[], Any], if_false: Callable[[], Any]) -> Any:
+    """``choose``, which skips a branch that no problem takes where that can be seen at no cost."""
+    if can_branch(flags) and (count := int(flags.sum())) in (0, flags.numel()):
+        return if_true() if count else if_false()
+    return choose(flags, if_true(), if_false())
 
 
 class Progress(NamedTuple):
