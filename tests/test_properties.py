@@ -1,4 +1,4 @@
-"""Random shapes, dtypes, scales, conditioning and damage: a verified answer, or one of our errors."""
+"""Seeded random inputs: each call returns a verified answer, or one of our errors."""
 
 import random
 

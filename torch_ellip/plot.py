@@ -1,4 +1,4 @@
-"""Pictures of one fit. Needs the ``plot`` extra. Each draws on ``ax``, or a new one, and returns it."""
+"""Pictures of a fit, with the ``plot`` extra. Each draws on ``ax``, or new axes, and returns it."""
 
 from typing import Any
 
@@ -46,7 +46,7 @@ def weights(fit: Fit, ax: Axes | None = None) -> Axes:
 
 
 def convergence(fit: Fit, ax: Axes | None = None) -> Axes:
-    """The residual at each iteration, for every problem of a fit made with ``keep_history=True``."""
+    """The residual at each iteration, for each problem of a fit with ``keep_history=True``."""
     if fit.history is None:
         raise InputError("This fit has no history. Fit again with keep_history=True.")
     ax = ax or plt.subplots()[1]

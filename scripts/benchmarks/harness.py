@@ -25,20 +25,29 @@ class Row:
     data: torch.Tensor | None = None
 
 
-def best_time(call, budget=0.25):
-    """The fastest of several runs, after one warm-up; and the result."""
+def timed(call):
+    start = time.perf_counter()
+    result = call()
+    if torch.cuda.is_initialized():
+        torch.cuda.synchronize()
+    return time.perf_counter() - start, result
 
-    def once():
-        start = time.perf_counter()
-        result = call()
-        if torch.cuda.is_initialized():
-            torch.cuda.synchronize()
-        return time.perf_counter() - start, result
 
-    first, result = once()
-    if first > 5:
-        return first, result
-    return min(once()[0] for _ in range(int(np.clip(budget / first, 2, 300)))), result
+def best_times(calls, rounds=4, budget=0.08):
+    """The least time of each call, and its result.
+
+    The calls take turns, so that a slow spell of the machine falls on all of them.
+    """
+    times, results = {}, {}
+    for name, call in calls.items():
+        times[name], results[name] = timed(call)
+    for _ in range(rounds):
+        for name, call in calls.items():
+            if times[name] < 5:
+                time.sleep(0.12)  # Let the last library's threads stop spinning.
+                repeats = int(np.clip(budget / times[name], 1 + (times[name] < 0.3), 200))
+                times[name] = min(times[name], *(timed(call)[0] for _ in range(repeats)))
+    return times, results
 
 
 def difference(ours, theirs):
@@ -51,15 +60,12 @@ def difference(ours, theirs):
 
 
 def measure(row):
-    times, results = {}, {}
-    for name, call in ({"ours": row.ours} | row.peers).items():
-        # Let the last library's threads stop spinning.
-        time.sleep(0.12)
-        times[name], results[name] = best_time(call)
+    read = {} if row.data is None else {"read": row.data.sum}
+    times, results = best_times({"ours": row.ours} | row.peers | read)
     ours = times.pop("ours")
+    reads = ours / times.pop("read") if read else None
     peer = min(times, key=times.get)
     gap = None if row.agree is None else difference(results["ours"], results[peer])
-    reads = None if row.data is None else ours / best_time(row.data.sum)[0]
     return {
         "name": row.name,
         "ours": ours,

@@ -23,7 +23,7 @@ class EllipticalWishart(ScatterDistribution):
 
     Args:
         n: degrees of freedom, any real above p − 1.
-        center: Σ, of shape ``(..., p, p)``. Its dtype makes the law real (c = 1) or complex (c = 2).
+        center: Σ, of shape ``(..., p, p)``. Its dtype makes c 1 (real) or 2 (complex).
         family: with ``Gaussian()`` this is ``torch.distributions.Wishart(n, center)``.
 
     A mean or mode that does not exist is NaN. A variance is then infinite, or NaN with the mean.

@@ -39,7 +39,7 @@ def robust_center(
     shrinkage: Any = 0.0,
     process_group: Any = None,
 ) -> Tensor:
-    """n times the fitted centre of ``(..., K, p, p)``. Zero matrices take no part; all zero gives 0."""
+    """n times the fitted centre of ``(..., K, p, p)``. Zeros take no part; all zero gives 0."""
     present = trace(matrices.detach()) != 0
     empty = Ranks(process_group).sum(present.sum(-1)) == 0
     any_empty = bool(empty.any())
@@ -50,7 +50,9 @@ def robust_center(
         weights = present if weights is None else weights * present
 
     def fit(on_failure: str, amount: Any) -> Any:
-        settings = Settings(on_failure=on_failure, process_group=process_group, trusted=True)
+        settings = Settings(
+            on_failure=on_failure, process_group=process_group, trusted=True, track_weights=False
+        )
         job = WishartJob(n, family, settings)
         job.name = "input"
         return job.fit(matrices, weights, amount)

@@ -14,7 +14,7 @@ if TYPE_CHECKING:
 
 
 class Collector:
-    """Collects the chunks' outputs. A failed problem has NaN, or its last iterate, and no gradient."""
+    """A failed problem has NaN, or its last iterate, and no gradient."""
 
     def __init__(self, job: "Job") -> None:
         self.job, self.done = job, 0

@@ -30,6 +30,7 @@ from .collector import Collector
 from .pipeline import Guess, Outputs, for_survivors
 from .problem import Problem, Settings
 from .samples import Samples
+from .scratch import Scratch
 from .shrinkage import with_chosen_shrinkage
 
 # p×p arrays that one problem keeps while it is solved.
@@ -55,6 +56,7 @@ class Job:
 
     def __init__(self, settings: Settings) -> None:
         self.settings, self.ranks = settings, Ranks(settings.process_group)
+        self.scratch = Scratch()
 
     def check_shape(self, shape: tuple[int, ...]) -> None:
         raise NotImplementedError
@@ -170,7 +172,7 @@ class Job:
                 hidden &= False if faults is None else faults > 0
             hidden = hidden if hidden.any() else None
         samples = self.kind(values, share, hidden, self.device, ranks)
-        samples.on_block = self.on_block
+        samples.on_block, samples.scratch = self.on_block, self.scratch
         with torch.no_grad():
             faults = samples.defects(trusted)
         if faults is None and ranks.size > 1:

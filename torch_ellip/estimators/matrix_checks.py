@@ -36,7 +36,8 @@ def looks_sound(block: Tensor, diagonals: Tensor, tolerance: float | None) -> bo
         (skew.view_as(least).abs_() / least).amax() - tolerance,
         _SMALLEST_ENTRY - least.amin(),
     ]
-    length = max(1, block_size(block.device) // len(probe))
+    # Small pieces keep the temporaries in cache, and out of the system's hands.
+    length = max(1, block_size(block.device) // (4 * len(probe)))
     for x, own in zip(block.flatten(0, 1).split(length), diagonals.flatten(0, 1).split(length)):
         if p <= _FACTORIZED_SIZE:
             margins.append(-_lifted_factor(x, own, tolerance)[:, -1, -1].real.amin())

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from ..families import Tyler
-from ..linalg.basics import field_view, hermitian
+from ..linalg.basics import field_view, hermitian, real_product
 from ..linalg.factor import invert_lower
 from ..solver.failures import Status, sample_verdict, status_of, verdict
 from ..solver.loop import take
@@ -117,7 +117,9 @@ def _tracked_outputs(
         problem = problem._replace(mean_logdet=samples.mean(samples.log_determinants()))
     tol = settings.tolerance(samples.result_dtype)
     frame, coordinates = differentiable(problem, answer, coordinates, tol)
-    answer = answer._replace(frame=frame, forms=problem.forms(frame, samples.view(frame)))
+    answer = answer._replace(frame=frame)
+    if settings.track_weights:
+        answer = answer._replace(forms=problem.forms(frame, samples.view(frame)))
     return _outputs(problem, answer, invert_lower(frame.whitener), coordinates)
 
 
@@ -159,8 +161,8 @@ def _judge(
 ) -> Tensor:
     samples = problem.samples
     limits = torch.finfo(samples.result_dtype)
-    power = torch.linalg.vector_norm(factor, dim=-1)
-    in_range = (power.amin(-1) > limits.tiny**0.5) & (power.amax(-1) < limits.max**0.5)
+    variances = real_product(factor, factor).sum(-1)
+    in_range = (variances.amin(-1) > limits.tiny) & (variances.amax(-1) < limits.max)
     verdicts = verdict(~converged, Status.NOT_CONVERGED)
     verdicts = torch.maximum(verdicts, verdict(converged & ~in_range, Status.OUT_OF_RANGE))
     degenerate = singular(problem, factor, answer.frame.whitener)

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from .._arrays import Array, double_dtype, load, result_dtype, stored_dtype
 from ..solver.collective import Ranks
+from .scratch import Scratch
 
 # Reals per block: a few megabytes of cache on a CPU, a gigabyte on a GPU.
 _BLOCK = {"cpu": 2**19, "other": 2**27}
@@ -85,6 +86,7 @@ class Samples:
         ranks: Ranks,
     ) -> None:
         self.share, self.hidden, self.device, self.ranks = share, hidden, device, ranks
+        self.scratch = Scratch()
         self.stored_dtype = stored_dtype(values)
         self.result_dtype = result_dtype(values)
         self.dtype = double_dtype(self.stored_dtype)

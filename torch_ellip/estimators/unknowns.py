@@ -101,7 +101,7 @@ class Profile(NamedTuple):
 def _log_stretch(problem: Problem, known: Problem, coordinates: Tensor) -> Tensor:
     """Measuring the scale from the family's own straightens the valley that Newton follows."""
     anchor = known.family.typical(known.d) if problem.family.unknowns() else known.d
-    return anchor.log() - coordinates[:, :1]
+    return anchor.log() - coordinates[..., :1]
 
 
 def _scale_variance(problem: Problem, coordinates: Tensor, inverse: Tensor) -> Tensor:
@@ -129,10 +129,12 @@ def _bounds(problem: Problem, like: Tensor) -> tuple[Tensor, Tensor]:
 def curvature(profile: Profile, coordinates: Tensor) -> Curvature:
     ranks = profile.problem.samples.ranks
     with torch.enable_grad():
-        leaf = coordinates.detach().clone().requires_grad_()
+        # One copy for each row of the Hessian, so that one backward pass finds them all.
+        leaf = coordinates.detach().repeat(coordinates.shape[1], 1, 1).requires_grad_()
         value, gradient = profile.score(leaf)
-        rows = [torch.autograd.grad(g.sum(), leaf, retain_graph=True)[0] for g in gradient.T]
-    value, gradient, hessian = value.detach(), gradient.detach(), ranks.mean(torch.stack(rows, -2))
+        (rows,) = torch.autograd.grad(gradient.diagonal(0, 0, 2).sum(), leaf)
+    value, gradient = value[0].detach(), gradient[0].detach()
+    hessian = ranks.mean(rows.transpose(0, 1))
     lower, upper = _bounds(profile.problem, coordinates)
     free = ~(((coordinates <= lower) & (gradient < 0)) | ((coordinates >= upper) & (gradient > 0)))
     both = free.unsqueeze(-1) & free.unsqueeze(-2)

@@ -18,15 +18,12 @@ from ..linalg.basics import (
 )
 from ..linalg.defects import condition
 from ..linalg.factor import invert_lower
+from ..linalg.threads import inner_products
 from ..solver.failures import Status
 from .samples import Frame, Samples, View, joined, total
 
 # Below this condition, whitening a sum is as accurate as summing whitened samples.
 _MILD_CONDITION = 1e4
-
-
-def _squared_lengths(columns: Tensor) -> Tensor:
-    return (columns * columns).sum(-2)
 
 
 class VectorSamples(Samples):
@@ -56,7 +53,10 @@ class VectorSamples(Samples):
         if frame is None or frame.origin is None or frame.offset is None:
             return self.blocks()
         origin, offset = frame.origin, frame.offset
-        return ((block - origin).sub_(offset) for block in self.blocks())
+        return (
+            torch.sub(block, origin, out=self.scratch.out("centred", block)).sub_(offset)
+            for block in self.blocks()
+        )
 
     def first_moment(self, blocks: Iterable[Tensor], weights: Tensor) -> Tensor:
         pairs = zip(blocks, self.parts(weights.unsqueeze(1)))
@@ -64,11 +64,14 @@ class VectorSamples(Samples):
 
     def second_moment(self, blocks: Iterable[Tensor], weights: Tensor) -> Tensor:
         pairs = zip(blocks, self.parts(weights.unsqueeze(1)))
-        gram = total((block * w).bmm(block.mT) for block, w in pairs)
+        gram = total(inner_products(self._times(block, w), block) for block, w in pairs)
         return from_real_gram(self.ranks.sum(gram), self.c == 2)
 
     def lengths(self, blocks: Iterable[Tensor]) -> Tensor:
-        return joined(map(_squared_lengths, blocks), self.count)
+        return joined((self._times(block, block).sum(-2) for block in blocks), self.count)
+
+    def _times(self, block: Tensor, other: Tensor) -> Tensor:
+        return torch.mul(block, other, out=self.scratch.out("product", block))
 
     def sum(self, weights: Tensor, frame: Frame | None = None) -> Tensor:
         return self.second_moment(self.centred(frame), weights)
@@ -94,8 +97,10 @@ class VectorView:
         self.forms = samples.lengths(self._whitened())
 
     def _whitened(self) -> Iterable[Tensor]:
+        out = self.samples.scratch.out
         return self._kept or (
-            self.embedding.bmm(block) for block in self.samples.centred(self.frame)
+            torch.bmm(self.embedding, block, out=out("whitened", block, contiguous=True))
+            for block in self.samples.centred(self.frame)
         )
 
     def traces(self) -> Tensor:

@@ -12,7 +12,7 @@ from .base import Family
 
 
 class Tyler(Family):
-    """Tyler's weights u₂ = p/t and u₁ = √(p/t). They fix no scale: the scatter has determinant 1."""
+    """Tyler's weights u₂ = p/t and u₁ = √(p/t). They fix no scale, so det Σ = 1."""
 
     closed_form = True
     fixes_scale = False

@@ -33,7 +33,7 @@ def asymmetry(x: Tensor) -> Tensor:
 
 @functools.lru_cache(maxsize=8)
 def skew_probe(p: int, dtype: torch.dtype, device: torch.device) -> Tensor:
-    """A vector orthogonal to the ``real_entries`` of Hermitian matrices, and by chance to no others.
+    """A vector orthogonal to the ``real_entries`` of Hermitian matrices, and almost no others.
 
     Its entries are at least 1 in size, so it shows any one asymmetric entry in full.
     """
@@ -64,8 +64,8 @@ def singular_condition(dtype: torch.dtype, p: int) -> float:
 
 def condition(factor: Tensor, inverse: Tensor) -> Tensor:
     """The sum of Σᵢᵢ·(Σ⁻¹)ᵢᵢ for Σ = factor·factorᴴ: how much Σ amplifies rounding."""
-    rows = torch.linalg.vector_norm(factor, dim=-1)
-    return rows.mul_(torch.linalg.vector_norm(inverse, dim=-2)).square_().sum(-1)
+    variances = real_product(factor, factor).sum(-1)
+    return variances.mul_(real_product(inverse, inverse).sum(-2)).sum(-1)
 
 
 def rank(x: Tensor, dtype: torch.dtype) -> Tensor:

@@ -5,7 +5,7 @@ from torch import Tensor
 
 from ..errors import InputError, first
 from . import small
-from .basics import all_finite, can_branch, diagonal, hermitian, identity_like, product
+from .basics import all_finite, can_branch, diagonal, hermitian, identity_like
 from .threads import across_threads, thread_count
 
 _SMALL_COUNT = 512
@@ -89,8 +89,10 @@ def orthonormalize(x: Tensor) -> Tensor:
 
 def nudge(inverse_factor: Tensor, change: Tensor) -> Tensor:
     """To first order, the ``whitener`` after the whitened matrix moves from I to I + change."""
-    lower = change.tril() - torch.diag_embed(diagonal(change) / 2)
-    return inverse_factor - product(lower, inverse_factor)
+    index = torch.arange(change.shape[-1], dtype=change.dtype.to_real(), device=change.device)
+    # 1 below the diagonal and ½ on it: ``tril`` starts threads, even for one small matrix.
+    lower = (index.unsqueeze(-1) - index).add_(0.5).clamp_(0, 1)
+    return torch.baddbmm(inverse_factor, change * lower, inverse_factor, alpha=-1)
 
 
 def unwhiten(inverse_factor: Tensor) -> Tensor:

@@ -22,7 +22,7 @@ _TASK = ctypes.CFUNCTYPE(None, ctypes.c_void_p)
 
 @functools.cache
 def _parallel_region() -> Any:
-    """The entry that ``#pragma omp parallel`` compiles to, in the runtime that torch links, or None."""
+    """What ``#pragma omp parallel`` compiles to, in the runtime that torch links; or None."""
     entry = getattr(ctypes.CDLL(torch._C.__file__), "GOMP_parallel", None)
     if entry is not None:
         entry.argtypes, entry.restype = [_TASK, ctypes.c_void_p, ctypes.c_uint, ctypes.c_uint], None
@@ -82,7 +82,7 @@ def across_threads(
 
 
 def _folds(rows: Tensor) -> int:
-    """BLAS may leave one large matrix-vector product on one thread, but it shares out a batch."""
+    """BLAS may leave one long, thin product on one thread, but it shares out a batch."""
     large = rows.shape[0] == 1 and rows.is_cpu and rows.numel() >= _FOLDED_ENTRIES
     return math.gcd(rows.shape[1], torch.get_num_threads()) if large else 1
 
@@ -99,3 +99,11 @@ def combine_rows(weights: Tensor, rows: Tensor) -> Tensor:
     if (folds := _folds(rows)) == 1:
         return weights.bmm(rows)
     return weights.reshape(folds, 1, -1).bmm(rows[0].unflatten(0, (folds, -1))).sum(0, True)
+
+
+def inner_products(a: Tensor, b: Tensor) -> Tensor:
+    """a·bᵀ for long rows ``(B, m, K)``."""
+    if (folds := _folds(a.mT)) == 1:
+        return a.bmm(b.mT)
+    left, right = (x[0].unflatten(1, (folds, -1)).transpose(0, 1) for x in (a, b))
+    return left.bmm(right.mT).sum(0, True)

@@ -18,7 +18,7 @@ def relative_fisher_weights(family: DensityGenerator, d: Tensor) -> tuple[Tensor
 class EllipticalWishartManifold(PositiveDefinite):
     """Centres of ``EllipticalWishart(n, ·, family)``, with the Fisher metric of one matrix.
 
-    ⟨u, v⟩ = α·tr(x⁻¹·u·x⁻¹·v) + β·tr(x⁻¹·u)·tr(x⁻¹·v). The size p and the field come from the point.
+    ⟨u, v⟩ = α·tr(x⁻¹·u·x⁻¹·v) + β·tr(x⁻¹·u)·tr(x⁻¹·v). The point gives p and the field.
     Tensor parameters broadcast against the batch, and are differentiable.
     """
 

@@ -14,10 +14,19 @@ from ..linalg.eigen import eigh
 from ..linalg.factor import cholesky, invert_lower
 from ..manifolds.frechet import frechet_mean
 from .scores import center_scores
-from .subspace import Training, checked_covariances, on_channels, prepare_training, trusted_fit
+from .subspace import (
+    CENTER_TOLERANCE,
+    Training,
+    checked_covariances,
+    on_channels,
+    prepare_training,
+    trusted_fit,
+)
 
 _LEVELS = (0.0, 1.0, 2.0, 3.0)
 _FOLDS = 8
+# The tolerance of the centres about which n and the family are estimated.
+_ROUGH = 0.02
 
 
 class Discriminant(NamedTuple):
@@ -69,7 +78,7 @@ def denoised(centers: Tensor, levels: Tensor) -> Tensor:
 
 
 def _calibrate(scores: Tensor, labels: Tensor, share: Tensor) -> tuple[Tensor, Tensor]:
-    """The temperature of least log-loss for each of ``scores`` ``(levels, N, classes)``; that loss."""
+    """The best temperature for each of ``scores`` ``(levels, N, classes)``, and its log-loss."""
     classes = scores.shape[-1]
     share = share / share.sum()
     frequencies = share.new_zeros(classes).index_add_(0, labels, share)
@@ -90,11 +99,16 @@ def _calibrate(scores: Tensor, labels: Tensor, share: Tensor) -> tuple[Tensor, T
 
 
 def _class_fit(
-    training: Training, members: Tensor, present: Tensor, n: float, family: DensityGenerator
+    training: Training,
+    members: Tensor,
+    present: Tensor,
+    n: float,
+    family: DensityGenerator,
+    tol: float,
 ) -> tuple[Tensor, Tensor]:
     """The class centres, and each member's weight in its centre."""
     share = training.share[members] * present
-    fit = trusted_fit(training.covariances[members], n, family, share)
+    fit = trusted_fit(training.covariances[members], n, family, share, tol)
     return fit.center * n, fit.weights * share
 
 
@@ -176,10 +190,10 @@ def fit_discriminant(
     members = labels.argsort(stable=True)[(offsets + position) * present]
 
     if n is None or family.unknowns():
-        rough, _ = _class_fit(training, members, present, p, StudentT(p * p / 4))
+        rough, _ = _class_fit(training, members, present, p, StudentT(p * p / 4), _ROUGH)
         everyone = torch.arange(len(labels), device=share.device)
         n, family = training.shared_parameters(everyone, rough[labels], share, n, family)
-    centers, weights = _class_fit(training, members, present, n, family)
+    centers, weights = _class_fit(training, members, present, n, family, CENTER_TOLERANCE)
 
     levels = share.new_tensor(_LEVELS if denoising == "auto" else [denoising])
     best, temperature = 0, 1.0

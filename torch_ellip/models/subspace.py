@@ -18,8 +18,9 @@ from ..linalg.factor import cholesky, failed, invert_lower
 from ..solver.collective import Ranks
 from ..solver.failures import failure, sample_verdict
 
-# A model's decisions are far less precise than this.
-MODEL_TOLERANCE = 1e-4
+# Both are well below the sampling error of what they bound.
+CENTER_TOLERANCE = 1e-4
+PARAMETER_TOLERANCE = 2e-3
 
 
 def checked_covariances(
@@ -51,8 +52,8 @@ def on_channels(covariances: Tensor, channels: Tensor, like: Tensor | None = Non
     return covariances[:, channels[:, None], channels]
 
 
-def trusted_fit(S: Tensor, n: Any, family: DensityGenerator, weights: Tensor | None) -> Any:
-    job = WishartJob(n, family, Settings(tol=MODEL_TOLERANCE, trusted=True))
+def trusted_fit(S: Tensor, n: Any, family: DensityGenerator, weights: Tensor, tol: float) -> Any:
+    job = WishartJob(n, family, Settings(tol=tol, trusted=True))
     job.name = "X"
     return job.fit(S, weights, 0.0)
 
@@ -92,7 +93,7 @@ class Training(NamedTuple):
             if not (spread * share).sum() > 1e-6 * share.sum():
                 # One channel, or one matrix to a centre: the shapes say nothing about n.
                 n = float(p + 1)
-        fit = trusted_fit(whitened, n, family, share)
+        fit = trusted_fit(whitened, n, family, share, PARAMETER_TOLERANCE)
         return float(fit.n), fit.family.map(float)
 
 

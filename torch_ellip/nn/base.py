@@ -25,7 +25,7 @@ def as_matrices(x: Any, p: int | None = None) -> Tensor:
 def promoted(x: Tensor, weight: Tensor) -> tuple[Tensor, Tensor]:
     if x.device != weight.device:
         raise InputError(
-            f"The input is on device {x.device} and the layer on {weight.device}. Move one with .to."
+            f"The input is on device {x.device} and the layer on {weight.device}. Move one."
         )
     dtype = torch.promote_types(x.dtype, weight.dtype)
     return x.to(dtype), weight.to(dtype)
@@ -55,7 +55,7 @@ class Layer(torch.nn.Module):
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         def keep_field(tensor: Tensor) -> Tensor:
-            """torch's .double() skips complex tensors, and .to(float64) drops their imaginary part."""
+            """torch's .double() skips complex tensors, and .to(float64) makes them real."""
             if not tensor.is_complex() or fn(tensor.real.new_empty(0)).is_complex():
                 return fn(tensor)
             return torch.view_as_complex(fn(torch.view_as_real(tensor.resolve_conj())))

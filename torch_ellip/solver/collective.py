@@ -30,7 +30,7 @@ class _Sum(torch.autograd.Function):
 
 
 class Ranks:
-    """Gradients follow SyncBatchNorm: each rank's data gets that of the sum of all ranks' losses."""
+    """As in SyncBatchNorm, each rank's data gets the gradient of the sum of all ranks' losses."""
 
     def __init__(self, group: Any = None) -> None:
         self.group = group
