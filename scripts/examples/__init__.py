@@ -1,0 +1,1 @@
+"""One module for each example, with a ``run(data, output)``."""
