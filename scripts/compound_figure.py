@@ -61,13 +61,15 @@ def draw(output):
             column[1].loglog(COUNTS, values[:, 1], label=name, **style)
             if name != KNOWN:
                 column[0].loglog(COUNTS, values[:, 0], **style)
+        # Tyler's shape about the mean is nearly singular for Gamma(0.1), and far off the scale.
+        column[1].set_ylim(0.3, min(column[1].get_ylim()[1], 1e5))
         column[0].set_title(f"textures: {title}")
         column[1].set_xlabel("samples n")
         column[1].set_xticks(COUNTS, map(str, COUNTS))
         column[1].set_xticks([], minor=True)
     axes[0, 0].set_ylabel("location: mean squared error")
     axes[1, 0].set_ylabel("shape: mean squared error")
-    figure.legend(*axes[1, 0].get_legend_handles_labels(), loc="outside lower center", ncols=6)
+    figure.legend(*axes[1, 0].get_legend_handles_labels(), loc="outside lower center", ncols=3)
     save(figure, output, "compound")
 
 

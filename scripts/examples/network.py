@@ -60,7 +60,7 @@ def run(data, output):
         "SSVEP, 24 to 16": (lambda seed: ssvep_splits(data), [24, 16]),
         "PolSAR, 3 to 3": (lambda seed: [polsar_split(data, seed)], [3, 3]),
     }
-    figure, axes = panels(1, 2, sharey=False)
+    figure, axes = panels(1, 2)
     rows = []
     for ax, (name, (splits, sizes)) in zip(axes, tasks.items()):
         for corrupt, case in enumerate(("clean", "corrupted")):

@@ -19,7 +19,11 @@ class Stiefel(BaseManifold):
     def inner(
         self, x: Tensor, u: Tensor, v: Tensor | None = None, *, keepdim: bool = False
     ) -> Tensor:
-        return self._reduce(real_product(u, u if v is None else v), keepdim)
+        return self._reduce(self.component_inner(x, u, v), keepdim)
+
+    def component_inner(self, x: Tensor, u: Tensor, v: Tensor | None = None) -> Tensor:
+        """Entry by entry, so that Adam's learning rate means what it does for any other weight."""
+        return real_product(u, u if v is None else v)
 
     def proju(self, x: Tensor, u: Tensor) -> Tensor:
         return u - x @ hermitian(x.mH @ u)
@@ -33,7 +37,8 @@ class Stiefel(BaseManifold):
         return (q * phase.masked_fill(phase == 0, 1).unsqueeze(-2)).contiguous()
 
     def retr(self, x: Tensor, u: Tensor) -> Tensor:
-        return self.projx(x + u)
+        # Adam's steps are not tangent, and QR would turn their normal part into a rotation.
+        return self.projx(x + self.proju(x, u))
 
     def expmap(self, x: Tensor, u: Tensor) -> Tensor:
         x, u = torch.broadcast_tensors(x, u)
