@@ -23,6 +23,11 @@ def read(path, key):
     loaded = np.load(path)
     if isinstance(loaded, np.ndarray):
         return loaded
+    with loaded:
+        return chosen_array(path, loaded, key)
+
+
+def chosen_array(path, loaded, key):
     if key is None:
         shapes = {name: loaded[name].shape for name in loaded}
         stacks = [

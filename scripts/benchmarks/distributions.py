@@ -7,7 +7,8 @@ import torch
 
 import torch_ellip as te
 
-from .harness import Row, short, spd
+from .harness import Row, short, with_backward
+from .inputs import spd
 
 
 def rows(device):
@@ -36,6 +37,32 @@ def rows(device):
         yield Row(
             f"Wishart sample, {size}", partial(ours.sample, (count,)), peers, 1.5 if target else 1
         )
+
+    centers = spd(2000, 16, torch.float64, device)
+    n = centers.new_tensor(40.0)
+    laws = partial(te.EllipticalWishart, n), partial(torch.distributions.Wishart, n)
+    uses = {
+        "entropy": lambda law, center: law(center).entropy(),
+        "log_prob": lambda law, center: law(center).log_prob(centers),
+        "rsample": lambda law, center: law(center).rsample(),
+    }
+    for name, use in uses.items():
+        ours, theirs = (with_backward(partial(use, law), centers) for law in laws)
+        yield Row(
+            f"Wishart {name} with backward, 2000 centres × 16",
+            ours,
+            {"torch": theirs},
+            agree=None if name == "rsample" else 1e-10,
+        )
+    real, both = (
+        te.EllipticalWishart(40, spd(1, 16, dtype, device)[0], te.StudentT(5))
+        for dtype in (torch.float32, torch.complex64)
+    )
+    yield Row(
+        "t-Wishart sample and log_prob, 2000 × 16 complex64",
+        lambda: both.log_prob(both.sample((2000,))),
+        {"floor: real": lambda: real.log_prob(real.sample((2000,)))},
+    )
 
     scatter = spd(1, 16, torch.float64, device)[0]
     student = te.Elliptical(scatter[0], scatter, te.StudentT(5))
@@ -67,4 +94,9 @@ def rows(device):
         "CompoundGaussian sample, 500 × 100 × 16",
         partial(compound.sample, (500,)),
         {"torch": partial(normal.sample, (500,))},
+    )
+    yield Row(
+        "CompoundGaussian KL divergence, 100 × 16",
+        partial(torch.distributions.kl_divergence, compound, compound),
+        {"torch": partial(torch.distributions.kl_divergence, normal, normal)},
     )

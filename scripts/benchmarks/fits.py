@@ -3,26 +3,19 @@
 from functools import partial
 
 import numpy as np
-import torch
 from pyriemann.geometry.covariance import covariance_mest
 from statsmodels.robust.covariance import cov_tyler
 
 import torch_ellip as te
 
-from .harness import Row, short, spd, with_backward
+from .harness import Row, short, with_backward
+from .inputs import C64, C128, F32, F64, STUDENT, matrices, vectors
 from .paper_methods import compound_scatter, wishart_center
 
-F32, F64, C64, C128 = torch.float32, torch.float64, torch.complex64, torch.complex128
-STUDENT = te.StudentT(5)
 
-
-def matrices(sets, count, p, n, dtype, device):
-    return te.EllipticalWishart(n, spd(1, p, dtype, device)[0], STUDENT).sample((sets, count))
-
-
-def vectors(sets, count, p, dtype, device):
-    scatter = spd(1, p, dtype, device)[0]
-    return te.Elliptical(torch.zeros_like(scatter[0]), scatter, STUDENT).sample((sets, count))
+class Cauchy(te.DensityGenerator):
+    def log_h(self, q, d):
+        return -(1 + d) / 2 * q.log1p()
 
 
 def looped(function, data, most):
@@ -76,6 +69,14 @@ def wishart_rows(device):
             f"fit_wishart, 200 × 300 × 16 {short(dtype)}",
             partial(te.fit_wishart, S, 100, STUDENT),
             {"floor: mean": partial(S.mean, 1)},
+            data=S,
+        )
+    S = matrices(50, 300, 16, 100, F64, device)
+    for name, family in (("Kotz", te.Kotz(5, 1.5, 0.1)), ("a user's log h", Cauchy())):
+        yield Row(
+            f"fit_wishart with {name}, 50 × 300 × 16",
+            partial(te.fit_wishart, S, 100, family),
+            {"floor: StudentT": partial(te.fit_wishart, S, 100, STUDENT)},
             data=S,
         )
     S = matrices(1, 3000, 8, 20, F64, device)

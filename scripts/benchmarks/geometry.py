@@ -5,12 +5,15 @@ from functools import partial
 import geoopt
 import spd_learn.functional as spd_learn
 import torch
+from pyriemann.geometry.base import logm
 from pyriemann.geometry.distance import distance_riemann
+from pyriemann.geometry.geodesic import geodesic_riemann
 from pyriemann.geometry.mean import mean_riemann
 
 import torch_ellip as te
 
-from .harness import Row, short, spd, with_backward
+from .harness import Row, short, with_backward
+from .inputs import spd
 
 SHAPES = [(4096, 3), (256, 22), (64, 64)]
 OURS, THEIRS = te.manifolds.PositiveDefinite(), geoopt.SymmetricPositiveDefinite()
@@ -33,14 +36,15 @@ def manifold_rows(device):
         u, v = (y - x) / 4, x - y.flip(0) / 2
         headline = (count, p) in SHAPES
         calls = {"dist": (x, y), "logmap": (x, y), "expmap": (x, u), "transp": (x, y, v)}
-        others = {"inner": (x, u, v), "retr": (x, u), "egrad2rgrad": (x, v), "projx": (x,)}
+        others = {"inner": (x, u, v), "norm": (x, u), "retr": (x, u), "retr_transp": (x, u, v)}
+        others |= {"egrad2rgrad": (x, v), "proju": (x, v), "projx": (x,)}
         for name, arguments in (calls | (others if p in (8, 22) else {})).items():
             yield Row(
                 f"{name}, {count} × {p}",
                 partial(getattr(OURS, name), *arguments),
                 {"geoopt": partial(getattr(THEIRS, name), *arguments)},
                 3 if headline and name in calls else 1,
-                agree=1e-3,
+                agree=None if name == "retr_transp" else 1e-3,
             )
         yield Row(
             f"RiemannianAdam step, {count} × {p}",
@@ -70,6 +74,18 @@ def manifold_rows(device):
         agree=1e-8,
     )
 
+    yield Row(
+        "geodesic, 4096 × 3 complex128",
+        partial(OURS.geodesic, 0.3, x, y),
+        {"pyriemann": partial(geodesic_riemann, x.cpu().numpy(), y.cpu().numpy(), 0.3)},
+        agree=1e-8,
+    )
+    yield Row(
+        "random, 256 × 22",
+        partial(OURS.random, 256, 22, 22, device=device),
+        {"geoopt": partial(THEIRS.random, 256, 22, 22, device=device)},
+    )
+
     for count, p, dtype in [
         *((*shape, torch.float64) for shape in SHAPES),
         (1000, 3, torch.complex128),
@@ -82,6 +98,28 @@ def manifold_rows(device):
             {"pyriemann": partial(mean_riemann, points.cpu().numpy())},
             2 if count > 10 else 1,
             agree=1e-6,
+        )
+
+
+def other_manifold_rows(device):
+    """An Adam step uses a manifold's gradient, metric, retraction and transport."""
+    ours, flat = te.manifolds, geoopt.Euclidean()
+    compound = ours.CompoundGaussianManifold(10, 100)
+    product = geoopt.ProductManifold((flat, 10), (flat, 100), (THEIRS, (10, 10)))
+    cases = {
+        "Stiefel": (ours.Stiefel(), "geoopt", geoopt.EuclideanStiefel(), (64, 32)),
+        "UnitDeterminant": (ours.UnitDeterminant(), "geoopt's SPD", THEIRS, (256, 22, 22)),
+        "ComplexEuclidean": (ours.ComplexEuclidean(), "floor: Euclidean", flat, (256, 256)),
+        "Positive": (ours.Positive(), "floor: Euclidean", flat, (256, 256)),
+        "CompoundGaussianManifold": (compound, "geoopt's product", product, (200, 210)),
+    }
+    for name, (manifold, label, peer, shape) in cases.items():
+        x = manifold.random(*shape, device=device).data
+        gradient = manifold.proju(x, torch.randn_like(x))
+        yield Row(
+            f"RiemannianAdam step, {name} {' × '.join(map(str, shape))}",
+            adam_step(manifold, x, gradient),
+            {label: adam_step(peer, x, gradient)},
         )
 
 
@@ -106,6 +144,18 @@ def function_rows(device):
                 )
 
 
+def complex_function_rows(device):
+    """spd_learn is wrong on complex input, so the peer is pyriemann, which has no gradient."""
+    for count, p in SHAPES:
+        x = spd(count, p, torch.complex128, device)
+        yield Row(
+            f"logm, {count} × {p} complex128",
+            partial(te.linalg.logm, x),
+            {"pyriemann": partial(logm, x.cpu().numpy())},
+            agree=1e-8,
+        )
+
+
 def rayleigh(make_optimizer, matrix, start):
     """Minimize a Rayleigh quotient on geoopt's sphere, to 1e-9."""
     x = geoopt.ManifoldParameter(start.clone(), geoopt.Sphere())
@@ -126,7 +176,9 @@ def rayleigh(make_optimizer, matrix, start):
 
 def rows(device):
     yield from manifold_rows(device)
+    yield from other_manifold_rows(device)
     yield from function_rows(device)
+    yield from complex_function_rows(device)
     matrix = spd(1, 100, torch.float64, device)[0]
     start = torch.nn.functional.normalize(torch.randn_like(matrix[0]), dim=0)
     theirs = partial(geoopt.optim.RiemannianLineSearch, cg_method="pr")

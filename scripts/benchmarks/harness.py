@@ -78,12 +78,6 @@ def measure(row):
     }
 
 
-def spd(count, p, dtype, device, samples=None):
-    x = torch.randn(count, p, samples or 2 * p, dtype=dtype, device=device)
-    x = x @ x.mH / x.shape[-1]
-    return (x + x.mH) / 2
-
-
 def with_backward(function, *inputs):
     """A call that runs forward and backward, and returns the forward result."""
     leaves = [x.detach().clone().requires_grad_() for x in inputs]

@@ -7,7 +7,8 @@ from torch.nn import Linear, Sequential
 from torch_ellip import Tyler
 from torch_ellip import nn as ours
 
-from .harness import Row, spd, with_backward
+from .harness import Row, with_backward
+from .inputs import as_real, spd
 
 SIZES = [(256, 22, 16), (64, 64, 32), (32, 128, 64)]
 
@@ -76,6 +77,13 @@ def rows(device):
                     with_backward(own, value),
                     {"spd_learn": with_backward(other, value)},
                 )
+
+    x = spd(256, 8, torch.complex64, device)
+    yield Row(
+        "SPDNet, (256, 8, 6) complex64",
+        step(ours.SPDNet([8, 6], 4, device=device, dtype=x.dtype), x),
+        {"spd_learn on the real embedding": step(networks(16, 12, True, device)[1], as_real(x))},
+    )
 
     signals = torch.randn(64, 22, 500, device=device)
     plain = with_backward(theirs.CovLayer(), signals)

@@ -10,8 +10,8 @@ import torch
 import torch_ellip as te
 from torch_ellip import sklearn as ours
 
-from .fits import STUDENT, matrices
 from .harness import Row
+from .inputs import STUDENT, matrices
 
 
 def classifier_rows(name, X, y, test, targets, device):
@@ -76,4 +76,14 @@ def rows(device):
         "change_test, 100 × 100 × 8",
         partial(te.diagnostics.change_test, S[:, :50], S[:, 50:], 20, STUDENT),
         refit,
+    )
+    yield Row(
+        "confidence_region, 100 × 100 × 8",
+        lambda: te.diagnostics.confidence_region(fit).contains(fit.center[0]),
+        refit,
+    )
+    yield Row(
+        "goodness_of_fit with 199 resamples, 100 × 8",
+        partial(te.diagnostics.goodness_of_fit, S[0], te.fit_wishart(S[0], 20, STUDENT)),
+        {"floor: 200 fits": partial(te.fit_wishart, torch.cat([S, S]), 20, STUDENT)},
     )

@@ -3,6 +3,7 @@
 import numpy as np
 import spd_learn.modules as theirs
 import torch
+from benchmarks.inputs import as_real
 from geoopt.optim import RiemannianAdam
 from real_data import polsar_split, ssvep_splits
 from reporting import panels, print_table, save
@@ -17,13 +18,6 @@ def peer_network(sizes, classes):
     p = sizes[1]
     layers = theirs.BiMap(*sizes), theirs.SPDBatchNormMean(p), theirs.ReEig(), theirs.LogEig()
     return torch.nn.Sequential(*layers, torch.nn.Linear(p * (p + 1) // 2, classes))
-
-
-def as_real(x):
-    """spd_learn takes real matrices only, so a complex one goes in as its real embedding."""
-    if not x.is_complex():
-        return x
-    return torch.cat([torch.cat([x.real, -x.imag], -1), torch.cat([x.imag, x.real], -1)], -2)
 
 
 def corrupted(X):
