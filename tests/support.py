@@ -1,6 +1,7 @@
 """Data and reference formulas, written without the package."""
 
 import os
+import socket
 from pathlib import Path
 
 import numpy as np
@@ -29,6 +30,12 @@ def real_data(name):
     if not (DATA / name).exists():
         pytest.skip(f"{name} is not in the folder TORCH_ELLIP_DATA")
     return np.load(DATA / name)
+
+
+def free_port():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
 
 
 def field(x):

@@ -1,13 +1,12 @@
 """Data in blocks, under a memory cap, and across processes."""
 
-import socket
 import subprocess
 import sys
 
 import numpy as np
 import pytest
 import torch
-from support import ROOT, STUDENT, array, assert_close, matrices, vectors
+from support import ROOT, STUDENT, array, assert_close, free_port, matrices, vectors
 
 import torch_ellip as te
 from torch_ellip.estimators import samples
@@ -76,9 +75,7 @@ def test_a_memory_map_four_times_the_memory_cap(kind, tmp_path):
 
 @pytest.mark.host
 def test_two_processes_under_torchrun():
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        port = probe.getsockname()[1]
+    port = free_port()
     command = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2"]
     command += ["--master-addr=127.0.0.1", f"--master-port={port}", ROOT / "tests" / "ranks.py"]
     result = subprocess.run(command, capture_output=True, text=True, timeout=240)

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from ..families import DensityGenerator
+from ..families import DensityGenerator, Gaussian
 from ..families.base import Parameter, above, describe, require_density
 from ..linalg.basics import field_size
 from .positive_definite import PositiveDefinite, Weight
@@ -24,7 +24,7 @@ class EllipticalWishartManifold(PositiveDefinite):
 
     name = "EllipticalWishart"
 
-    def __init__(self, n: Parameter, family: DensityGenerator) -> None:
+    def __init__(self, n: Parameter, family: DensityGenerator = Gaussian()) -> None:
         super().__init__()
         self.n = above(n, 0, "n", "positive")
         self.family = require_density(family, "The Fisher metric")

@@ -1,0 +1,93 @@
+"""What a release stored still opens, and gives the same outputs.
+
+``python tests/test_stored.py FOLDER`` writes the files of a new format.
+"""
+
+import pickle
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from support import C64, F32, ROOT, array, assert_close, matrices, vectors
+
+import torch_ellip as te
+from torch_ellip import nn, sklearn
+
+FORMATS = sorted((ROOT / "tests" / "stored").glob("format*"))
+pytestmark = [
+    pytest.mark.host,
+    pytest.mark.filterwarnings("ignore::sklearn.exceptions.InconsistentVersionWarning"),
+]
+
+
+def learnable(value):
+    return torch.nn.Parameter(torch.tensor(value))
+
+
+def with_head(dtype):
+    return torch.nn.Sequential(
+        nn.Covariance(te.StudentT(learnable(5.0)), learnable(0.1)),
+        nn.WishartBatchNorm(4, affine=False, dtype=dtype),
+        nn.WishartDiscriminant(4, 3, family=te.StudentT(torch.tensor(7.0)), dtype=dtype),
+    )
+
+
+def spdnet(dtype):
+    return torch.nn.Sequential(nn.Covariance(), nn.SPDNet([4, 3, 2], 3, dtype=dtype))
+
+
+NETWORKS = {
+    f"{build.__name__}_{field}": (build, dtype)
+    for build in (spdnet, with_head)
+    for field, dtype in (("real", F32), ("complex", C64))
+}
+TABLE_FAMILIES = te.Huber(0.8), te.Tyler(), te.Kotz(), te.Weibull(), te.GeneralizedGaussian()
+
+
+def write(folder):
+    torch.manual_seed(0)
+    folder.mkdir(parents=True)
+    for name, (build, dtype) in NETWORKS.items():
+        model, x = build(dtype), vectors(6, 20, 4, dtype=dtype).mT
+        model(x).square().mean().backward()
+        torch.optim.Adam(model.parameters(), 0.05).step()
+        stored = {"state": model.state_dict(), "input": x, "output": model.eval()(x).detach()}
+        torch.save(stored, folder / f"{name}.pt")
+    S, X = array(matrices(20, 3)), array(vectors(40, 3))
+    estimators = [
+        (sklearn.WishartDiscriminantAnalysis().fit(S, ["a", "b"] * 10), "predict_proba", S),
+        (
+            sklearn.WishartMixture(2, family=te.Gaussian(), random_state=0).fit(S),
+            "score_samples",
+            S,
+        ),
+        (sklearn.Covariances(te.StudentT(4), shrinkage=0.1), "transform", X.T[None]),
+        *((sklearn.EllipticalCovariance(f).fit(X), "score", X) for f in TABLE_FAMILIES),
+    ]
+    stored = [(model, name, x, getattr(model, name)(x)) for model, name, x in estimators]
+    (folder / "estimators.pkl").write_bytes(pickle.dumps(stored, protocol=5))
+
+
+def test_the_first_format_is_kept():
+    assert FORMATS[0].name == "format1"
+
+
+@pytest.mark.parametrize("folder", FORMATS, ids=lambda path: path.name)
+@pytest.mark.parametrize("name", NETWORKS)
+def test_state_dicts(name, folder):
+    (build, dtype), stored = NETWORKS[name], torch.load(folder / f"{name}.pt")
+    model = build(dtype)
+    model.load_state_dict(stored["state"])
+    assert_close(model.eval()(stored["input"]), stored["output"], 1e-4)
+
+
+@pytest.mark.parametrize("folder", FORMATS, ids=lambda path: path.name)
+def test_estimators(folder):
+    for model, method, x, expected in pickle.loads((folder / "estimators.pkl").read_bytes()):
+        assert_close(getattr(model, method)(x), expected, 1e-6)
+        assert model.get_params().keys() == type(model)().get_params().keys()
+
+
+if __name__ == "__main__":
+    write(Path(sys.argv[1]))
