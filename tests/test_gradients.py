@@ -8,11 +8,13 @@ from support import (
     double,
     gradcheck,
     matrices,
+    spd,
     sym,
     vectors,
 )
 
 import torch_ellip as te
+from torch_ellip.estimators import wishart_gradients
 
 TIGHT = {"tol": 1e-13}
 
@@ -154,3 +156,34 @@ def test_second_derivatives_raise():
     )
     with pytest.raises(NotImplementedError, match="second derivatives"):
         first.sum().backward()
+
+
+@pytest.mark.parametrize("family", [te.Gaussian(), te.StudentT(0.5), te.Kotz(3, 2, 0.01)], ids=str)
+def test_the_wishart_fast_path_agrees_with_autograd(family, dtype, monkeypatch):
+    S = matrices(2, 30, 4, dtype=dtype, center=spd(4, dtype=dtype, condition=1e6)).requires_grad_()
+    weights = (torch.arange(30.0, dtype=torch.float64) % 3).requires_grad_()
+    probe = torch.randn_like(S[:, 0])
+
+    def gradients():
+        fit = te.fit_wishart(S, 10, family, sample_weight=weights)
+        loss = (fit.center * probe).real.sum() + fit.weights.square().mean() * 1e-3
+        for_data, for_weights = torch.autograd.grad(loss, (S, weights))
+        # The tolerance of a gradient, like that of a fit, holds in the whitened frame.
+        factor = torch.linalg.cholesky(fit.center.detach()).unsqueeze(1)
+        return factor.mH @ for_data @ factor, for_weights
+
+    fast = gradients()
+    monkeypatch.setattr(wishart_gradients, "applies", lambda *_: False)
+    for found, expected in zip(fast, gradients()):
+        assert_close(found, expected, 1e-6)
+
+
+@pytest.mark.parametrize("transform", [torch.func.grad, torch.func.vmap])
+def test_function_transforms_are_refused_by_name(transform):
+    S = matrices(2, 9, 3)
+    for fit in (
+        lambda x: te.fit_wishart(x, 10).center,
+        te.manifolds.PositiveDefinite().frechet_mean,
+    ):
+        with pytest.raises(te.InputError, match="leading dimensions"):
+            transform(lambda x, fit=fit: fit(x).sum())(S)

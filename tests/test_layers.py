@@ -168,3 +168,22 @@ def test_network_does_not_depend_on_units(single):
         model(x * scale).square().sum().backward()
         found.append(torch.cat([model.eval()(x * scale).flatten(), *model.features[0].weight.grad]))
     assert_close(torch.stack(found[1:]), found[0].expand(2, -1), 1e-3)
+
+
+def test_log_after_reeig_sees_a_change_in_between(dtype):
+    floored = nn.ReEig(0.1)(matrices(4, 5, n=2, dtype=dtype))
+    before = nn.LogEig()(floored)
+    assert_close(before, te.linalg.logm(floored.clone()), 1e-12)
+    floored[1:].mul_(2)
+    assert_close(nn.LogEig()(floored), te.linalg.logm(floored.clone()), 1e-12)
+    assert not torch.allclose(nn.LogEig()(floored), before)
+
+
+@pytest.mark.parametrize("layer", [nn.ReEig(), nn.LogEig(), nn.ExpEig(), nn.WishartBatchNorm(5)])
+@pytest.mark.parametrize("value", [torch.nan, torch.inf])
+@pytest.mark.host
+def test_a_matrix_that_is_not_finite_is_named(layer, value):
+    x = spd(6, 5, dtype=F32)
+    x[2, 3, 3] = value
+    with pytest.raises(te.InputError, match=r"input\[2\] holds NaN"):
+        layer(x)

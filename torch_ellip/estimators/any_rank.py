@@ -1,18 +1,19 @@
 """Fits for use inside a network, where a singular batch must give a finite answer."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from .._arrays import require_memory
 from ..families import DensityGenerator, Family, Gaussian
-from ..families.base import Parameter
 from ..linalg.basics import hermitian, identity_like, shrink, trace
+from ..linalg.factor import unwhiten
 from ..solver.collective import Ranks
 from .elliptical import EllipticalJob
 from .problem import Settings
+from .results import EllipticalFit
 from .wishart import WishartJob
 
 
@@ -24,42 +25,67 @@ def _least_shrinkage(failed: Tensor, shrinkage: Any, like: Tensor) -> Any:
     return (failed.double() * least).clamp_min(shrinkage)
 
 
-def _retried(fit: Callable[[str, Any], Any], shrinkage: Any, like: Tensor) -> Any:
+def _retried(
+    fit: Callable[[str, Any], dict[str, Any]], shrinkage: Any, like: Tensor
+) -> dict[str, Any]:
     first = fit("mask", shrinkage)
-    if first.converged.all():
+    if first["converged"].all():
         return first
-    return fit("raise", _least_shrinkage(~first.converged, shrinkage, like))
+    return fit("raise", _least_shrinkage(~first["converged"], shrinkage, like))
+
+
+class _CenterJob(WishartJob):
+    name = "input"
+
+    def event_shapes(self) -> dict[str, tuple[int, ...]]:
+        return dict.fromkeys(("scatter", "whitener"), (self.p, self.p))
+
+
+class Center(NamedTuple):
+    """The robust centre of sample covariances, at their scale.
+
+    ``whitener`` is in double precision and carries the gradient; ``value`` has none. ``empty``
+    flags the sets that are all zero, whose centre means nothing, and is None if there are none.
+    """
+
+    value: Tensor
+    whitener: Tensor
+    empty: Tensor | None
 
 
 def robust_center(
     matrices: Tensor,
-    n: Parameter,
+    n: float,
     family: DensityGenerator,
     weights: Tensor | None = None,
     shrinkage: Any = 0.0,
     process_group: Any = None,
-) -> Tensor:
-    """n times the fitted centre of ``(..., K, p, p)``. Zeros take no part; all zero gives 0."""
-    present = trace(matrices.detach()) != 0
-    empty = Ranks(process_group).sum(present.sum(-1)) == 0
-    any_empty = bool(empty.any())
-    if any_empty:
-        matrices = matrices + empty[..., None, None, None] * identity_like(matrices)
-        present = present | empty.unsqueeze(-1)
-    if process_group is not None or not present.all():
+) -> Center:
+    """The centre of each set ``(..., K, p, p)``. Zero matrices take no part."""
+    present, empty = trace(matrices.detach()) != 0, None
+    if process_group is not None or not (present.numel() and present.all()):
+        if (flags := Ranks(process_group).sum(present.sum(-1)) == 0).any():
+            matrices = matrices + flags[..., None, None, None] * identity_like(matrices)
+            present, empty = present | flags.unsqueeze(-1), flags
         weights = present if weights is None else weights * present
 
-    def fit(on_failure: str, amount: Any) -> Any:
+    def fit(on_failure: str, amount: Any) -> dict[str, Any]:
         settings = Settings(
-            on_failure=on_failure, process_group=process_group, trusted=True, track_weights=False
+            on_failure=on_failure, process_group=process_group, trusted=True, lean=True
         )
-        job = WishartJob(n, family, settings)
-        job.name = "input"
-        return job.fit(matrices, weights, amount)
+        return _CenterJob(n, family, settings).run(matrices, weights, amount, None)
 
-    result = _retried(fit, shrinkage, matrices)
-    center = result.center * result.n[..., None, None]
-    return center.masked_fill(empty[..., None, None], 0) if any_empty else center
+    fields = _retried(fit, shrinkage, matrices)
+    return Center(fields["scatter"] * n, fields["whitener"] * n**-0.5, empty)
+
+
+def pooled_center(
+    matrices: Tensor, n: float, family: DensityGenerator, weights: Tensor | None, shrinkage: Any
+) -> Tensor:
+    """The differentiable ``robust_center``, which is 0 for a set that is all zero."""
+    _, whitener, empty = robust_center(matrices, n, family, weights, shrinkage)
+    center = unwhiten(whitener).to(matrices.dtype)
+    return center if empty is None else center.masked_fill(empty[..., None, None], 0)
 
 
 def signal_covariance(signals: Tensor, family: Family, location: Any, shrinkage: Any) -> Tensor:
@@ -88,9 +114,10 @@ def signal_covariance(signals: Tensor, family: Family, location: Any, shrinkage:
         )
         samples = samples + flat[..., None, None] * ramp.square().sin()
 
-    def fit(on_failure: str, amount: Any) -> Any:
+    def fit(on_failure: str, amount: Any) -> dict[str, Any]:
         job = EllipticalJob(family, location, Settings(on_failure=on_failure, trusted=True))
         job.name = "input"
-        return job.fit(samples, None, amount)
+        return job.run(samples, None, amount, None)
 
-    return _retried(fit, shrinkage, samples).scaled_scatter().masked_fill(flat[..., None, None], 0)
+    scatter = EllipticalFit(**_retried(fit, shrinkage, samples)).scaled_scatter()
+    return scatter.masked_fill(flat[..., None, None], 0)

@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 
+from .._arrays import double_dtype
 from ..solver.failures import Status, status_of
 from ..solver.loop import per_problem
 from .pipeline import Outputs
@@ -26,6 +27,7 @@ class Collector:
         dtypes |= dict.fromkeys(("iterations", "verdict"), torch.long) | {"collapsed": torch.bool}
         # Kotz's r can lie far outside the range of float32.
         dtypes |= dict.fromkeys(job.family.unknowns(), torch.float64)
+        dtypes["whitener"] = double_dtype(job.dtype)
         self.specs = {key: (shape, dtypes.get(key, real)) for key, shape in shapes.items()}
         self.parts: dict[str, list[Tensor]] = {key: [] for key in shapes}
         self.histories: list[Tensor] = []
@@ -63,7 +65,7 @@ class Collector:
             fields[key] = (torch.cat(parts) if len(parts) > 1 else parts[0]).reshape(
                 job.batch + shape
             )
-        if job.tracked and not fields["scatter"].requires_grad:
+        if job.tracked and not fields.get("whitener", fields["scatter"]).requires_grad:
             # Every problem failed, and backward should still give zeros.
             live = [x for x, _ in job.columns.values() if getattr(x, "requires_grad", False)]
             zero = sum(x.flatten()[:0].sum().real for x in live)

@@ -24,6 +24,7 @@ from ..errors import InputError
 from ..families import Family
 from ..solver.collective import Ranks
 from ..solver.failures import Status, failure, sample_verdict, verdict
+from ..solver.implicit import refuse_transforms
 from ..solver.progress import progress_bar
 from .arguments import as_bounded, as_guess, check_settings
 from .collector import Collector
@@ -227,6 +228,7 @@ class Job:
         if torch.is_inference_mode_enabled():
             with torch.inference_mode(False), torch.no_grad():
                 return self.run(data, sample_weight, shrinkage, init)
+        refuse_transforms()
         self.ranks.together(lambda: self._convert(data, sample_weight, shrinkage, init))
         self._agree()
         results = Collector(self)

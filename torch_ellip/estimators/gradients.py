@@ -5,7 +5,8 @@ from torch import Tensor
 
 from ..linalg.basics import add_identity, real_entries, unpack_hermitian
 from ..linalg.factor import nudge
-from ..solver.implicit import root_offset
+from ..solver.implicit import adjoint_of, root_offset
+from . import wishart_gradients
 from .equations import balance, determinant_step, scale_step
 from .fixed_point import rounding_floor
 from .problem import SMALLEST_FORM, Estimate, Problem
@@ -82,12 +83,15 @@ def differentiable(
     problem: Problem, estimate: Estimate, coordinates: Tensor | None, tol: float
 ) -> tuple[Frame, Tensor | None]:
     """The same solution, now a function of whatever in ``problem`` requires gradients."""
+    ranks = problem.samples.ranks
+    tolerance: Tensor | float = min(10 * tol, 1e-4)
+    # The rounding of a computation in double precision is far below single precision's tolerance.
+    if problem.samples.result_dtype == problem.samples.dtype or tol < 1e-7:
+        with torch.no_grad():
+            tolerance = rounding_floor(problem, estimate.frame).clamp_min(tolerance).unsqueeze(-1)
+    if wishart_gradients.applies(problem, coordinates):
+        return wishart_gradients.differentiable_center(problem, estimate, tolerance), None
     line = Linearization(problem, estimate, coordinates)
     value = line.equations(estimate.frame, coordinates)
-    with torch.no_grad():
-        tolerance = rounding_floor(problem, estimate.frame).clamp_min(min(10 * tol, 1e-4))
-
-    def equation(offset: Tensor) -> Tensor:
-        return line.equations(*line.moved(offset))
-
-    return line.moved(root_offset(value, equation, tolerance, problem.samples.ranks))
+    adjoint = adjoint_of(lambda offset: line.equations(*line.moved(offset)), tolerance, ranks)
+    return line.moved(root_offset(value, adjoint, ranks))

@@ -12,6 +12,7 @@ from ..linalg.factor import cholesky, failed
 from ..linalg.threads import dot_rows
 from ..solver.failures import Status
 from .samples import block_size
+from .scratch import Scratch
 
 # Up to this size a whole Cholesky factorization costs no more than the O(p²) checks.
 _FACTORIZED_SIZE = 4
@@ -25,7 +26,10 @@ def _lifted_factor(x: Tensor, diagonals: Tensor, tolerance: float) -> Tensor:
     return cholesky(lifted)
 
 
-def looks_sound(block: Tensor, diagonals: Tensor, tolerance: float | None) -> bool:
+@torch.inference_mode()
+def looks_sound(
+    block: Tensor, diagonals: Tensor, tolerance: float | None, scratch: Scratch
+) -> bool:
     """Whether ``(B, K, p, p)`` needs no closer look. False does not prove a fault."""
     if tolerance is None or not block.numel():
         return all_finite(block)
@@ -36,13 +40,14 @@ def looks_sound(block: Tensor, diagonals: Tensor, tolerance: float | None) -> bo
         (skew.view_as(least).abs_() / least).amax() - tolerance,
         _SMALLEST_ENTRY - least.amin(),
     ]
-    # Small pieces keep the temporaries in cache, and out of the system's hands.
-    length = max(1, block_size(block.device) // (4 * len(probe)))
+    length = max(1, block_size(block.device) // len(probe))
     for x, own in zip(block.flatten(0, 1).split(length), diagonals.flatten(0, 1).split(length)):
         if p <= _FACTORIZED_SIZE:
             margins.append(-_lifted_factor(x, own, tolerance)[:, -1, -1].real.amin())
         else:
-            margins.append(excess_products(x, own, tolerance).amax())
+            margins.append(
+                excess_products(x, own, tolerance, scratch.out("squares", x.real, True)).amax()
+            )
     return float(torch.stack(margins).amax()) <= 0 and all_finite(diagonals)
 
 

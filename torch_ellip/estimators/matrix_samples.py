@@ -37,7 +37,7 @@ class MatrixSamples(Samples):
             traces[:, span] = diagonals.sum(-1)
             if hidden is not None:
                 diagonals = diagonals + hidden.unsqueeze(-1)
-            if not looks_sound(block, diagonals, tolerance):
+            if not looks_sound(block, diagonals, tolerance, self.scratch):
                 if statuses is None:
                     statuses = torch.zeros_like(traces, dtype=torch.uint8)
                 found = matrix_statuses(block, tolerance)
@@ -69,6 +69,12 @@ class MatrixSamples(Samples):
         )
         return field_view(self.ranks.sum(entries), self.c == 2).view(-1, self.p, self.p)
 
+    def inner_products(self, matrix: Tensor) -> Tensor:
+        """tr(matrix·S) for each sample."""
+        entries = real_entries(matrix).unsqueeze(1)
+        parts = (dot_rows(entries, real_entries(block)) for block in self.blocks())
+        return joined(parts, self.count).squeeze(1)
+
     def squared_norms(self, view: View) -> Tensor:
         return joined((real_entries(block).square().sum(-1) for block in self.blocks()), self.count)
 
@@ -79,9 +85,7 @@ class MatrixSamples(Samples):
 class _MatrixView:
     def __init__(self, samples: MatrixSamples, whitener: Tensor) -> None:
         self.samples, self.whitener = samples, whitener
-        precision = real_entries(whitener.mH.bmm(whitener)).unsqueeze(1)
-        parts = (dot_rows(precision, real_entries(block)) for block in samples.blocks())
-        self.forms = joined(parts, samples.count).squeeze(1)
+        self.forms = samples.inner_products(whitener.mH.bmm(whitener))
 
     def traces(self) -> Tensor:
         return self.samples.traces()

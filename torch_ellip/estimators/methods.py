@@ -32,7 +32,7 @@ def gaussian_outcome(problem: Problem, frame: Frame, settings: Settings) -> Outc
     samples = problem.samples
     frame = frame._replace(whitener=frame.whitener * problem.n.sqrt().view(-1, 1, 1))
     residual = problem.n.new_zeros(samples.size)
-    forms = problem.n.new_ones(()).expand(samples.size, samples.count)
+    forms = problem.d.expand(samples.size, samples.count)
     history = residual.unsqueeze(-1) if settings.keep_history else None
     ones = torch.ones_like(residual, dtype=torch.long)
     return Outcome(Estimate(frame, forms), residual, ones.bool(), ones, history)

@@ -90,6 +90,8 @@ def _solved(problem: Problem, frame: Frame, settings: Settings, tracked: bool) -
         outputs = _outputs(problem, answer, factor, coordinates)
         verdicts = _judge(problem, answer, factor, outcome.converged, coordinates, settings)
     outputs |= {"verdict": verdicts, "residual": outcome.residual, "iterations": outcome.iterations}
+    if settings.lean:
+        outputs["whitener"] = answer.frame.whitener
     if coordinates is not None:
         outputs["scale_variance"] = variance
     if outcome.history is not None:
@@ -117,9 +119,9 @@ def _tracked_outputs(
         problem = problem._replace(mean_logdet=samples.mean(samples.log_determinants()))
     tol = settings.tolerance(samples.result_dtype)
     frame, coordinates = differentiable(problem, answer, coordinates, tol)
-    answer = answer._replace(frame=frame)
-    if settings.track_weights:
-        answer = answer._replace(forms=problem.forms(frame, samples.view(frame)))
+    if settings.lean:
+        return {"whitener": frame.whitener}
+    answer = answer._replace(frame=frame, forms=problem.forms(frame, samples.view(frame)))
     return _outputs(problem, answer, invert_lower(frame.whitener), coordinates)
 
 

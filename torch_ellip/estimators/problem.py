@@ -24,8 +24,8 @@ class Settings(NamedTuple):
     process_group: Any = None
     # For matrices that this package computed: they need only be finite, and may be zero.
     trusted: bool = False
-    # False where only the centre is used, which spares the gradient a pass over the data.
-    track_weights: bool = True
+    # Only the whitener gets a gradient, which spares a layer a pass over the data.
+    lean: bool = False
 
     def tolerance(self, dtype: torch.dtype) -> float:
         if self.tol is not None:

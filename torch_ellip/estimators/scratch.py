@@ -8,7 +8,7 @@ class Scratch:
     """The allocator often returns a freed block to the system, and faulting it in again costs
     several times the arithmetic done on it.
 
-    Only the fixed-point loop, which runs in inference mode and keeps no block, gets buffers.
+    Only code in inference mode, which keeps no block for a gradient, gets buffers.
     """
 
     def __init__(self) -> None:

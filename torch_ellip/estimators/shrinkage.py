@@ -43,7 +43,7 @@ def with_chosen_shrinkage(
     # The pilot needs only enough shrinkage to exist when there are few samples.
     rank = samples.effective_count() * (samples.p if problem.n is None else problem.n)
     mild = (samples.p / rank).square().clamp(*_PILOT_RANGE)
-    tuned = settings._replace(method="auto", keep_history=False, track_weights=True)
+    tuned = settings._replace(method="auto", keep_history=False, lean=False)
     pilot = estimate(problem._replace(shrinkage=mild), Guess(), tuned, tracked)
 
     def final(

@@ -9,10 +9,13 @@ from torch import Tensor
 _CPU_BRANCHES = True
 
 
+def is_traced() -> bool:
+    return torch.compiler.is_compiling() or torch._C._are_functorch_transforms_active()
+
+
 def can_branch(x: Tensor) -> bool:
     """Whether to choose a path by x's values: that would stall a GPU, and cannot be traced."""
-    traced = torch.compiler.is_compiling() or torch._C._are_functorch_transforms_active()
-    return _CPU_BRANCHES and x.is_cpu and not traced
+    return _CPU_BRANCHES and x.is_cpu and not is_traced()
 
 
 def all_finite(x: Tensor) -> bool:
@@ -95,11 +98,13 @@ def real_entries(x: Tensor) -> Tensor:
     return real_view(x.flatten(-2))
 
 
-def real_product(a: Tensor, b: Tensor) -> Tensor:
+def real_product(a: Tensor, b: Tensor, out: Tensor | None = None) -> Tensor:
     """Re(conj(a)·b), elementwise."""
-    if a.is_complex() and b.is_complex():
-        return torch.addcmul(a.real * b.real, a.imag, b.imag)
-    return a.real * b.real
+    if not (a.is_complex() or b.is_complex()):
+        return torch.mul(a, b, out=out)
+    product = torch.mul(a.real, b.real, out=out)
+    both = a.is_complex() and b.is_complex()
+    return torch.addcmul(product, a.imag, b.imag, out=out) if both else product
 
 
 def frobenius_inner(a: Tensor, b: Tensor) -> Tensor:

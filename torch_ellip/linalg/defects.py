@@ -46,10 +46,12 @@ def skew_probe(p: int, dtype: torch.dtype, device: torch.device) -> Tensor:
     )
 
 
-def excess_products(x: Tensor, diagonals: Tensor, tolerance: float) -> Tensor:
+def excess_products(
+    x: Tensor, diagonals: Tensor, tolerance: float, out: Tensor | None = None
+) -> Tensor:
     """|xᵢⱼ|² − (1 + tolerance)²·xᵢᵢ·xⱼⱼ, which is nowhere positive in a semidefinite matrix."""
     rows, columns = diagonals.unsqueeze(-1), diagonals.unsqueeze(-2)
-    return real_product(x, x).addcmul_(rows, columns, value=-((1 + tolerance) ** 2))
+    return real_product(x, x, out).addcmul_(rows, columns, value=-((1 + tolerance) ** 2))
 
 
 def is_hermitian(x: Tensor, tolerance: float) -> Tensor:

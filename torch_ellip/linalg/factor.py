@@ -1,5 +1,7 @@
 """Cholesky factors and their inverses."""
 
+import functools
+
 import torch
 from torch import Tensor
 
@@ -30,6 +32,16 @@ def cholesky(x: Tensor) -> Tensor:
 def failed(factor: Tensor) -> Tensor:
     """Where ``cholesky`` met a matrix that is not finite and positive definite."""
     return ~diagonal(factor).sum(-1).isfinite()
+
+
+def indefinite(x: Tensor) -> Tensor:
+    """``failed(cholesky(x))`` for finite matrices, without assembling the factors."""
+    if small.applies(x, _SMALL_COUNT):
+        return failed(small.cholesky(x))
+    (info,) = across_threads(
+        lambda part: torch.linalg.cholesky_ex(part)[1:], x, _CHOLESKY_GRAIN // 2
+    )
+    return info.bool()
 
 
 def refuse_indefinite(x: Tensor, flags: Tensor, name: str) -> None:
@@ -87,11 +99,15 @@ def orthonormalize(x: Tensor) -> Tensor:
     return torch.linalg.solve_triangular(factor.mH, x, upper=True, left=False)
 
 
+@functools.lru_cache(maxsize=8)
+def _half_mask(p: int, dtype: torch.dtype, device: torch.device) -> Tensor:
+    """1 below the diagonal and ½ on it."""
+    return torch.ones(p, p, dtype=dtype, device=device).tril_().fill_diagonal_(0.5)
+
+
 def nudge(inverse_factor: Tensor, change: Tensor) -> Tensor:
     """To first order, the ``whitener`` after the whitened matrix moves from I to I + change."""
-    index = torch.arange(change.shape[-1], dtype=change.dtype.to_real(), device=change.device)
-    # 1 below the diagonal and ½ on it: ``tril`` starts threads, even for one small matrix.
-    lower = (index.unsqueeze(-1) - index).add_(0.5).clamp_(0, 1)
+    lower = _half_mask(change.shape[-1], change.dtype, change.device)
     return torch.baddbmm(inverse_factor, change * lower, inverse_factor, alpha=-1)
 
 

@@ -1,5 +1,6 @@
 """Functions of Hermitian matrices, through one autograd function."""
 
+import inspect
 from typing import Any
 
 import torch
@@ -8,10 +9,20 @@ from torch import Tensor
 from .._arrays import as_companion, as_tensor, require_square, without_autocast
 from ..errors import InputError, first
 from . import series
-from .basics import add_identity, can_branch, congruence, diagonal, hermitian, product, real_entries
+from .basics import (
+    add_identity,
+    all_finite,
+    can_branch,
+    congruence,
+    diagonal,
+    hermitian,
+    product,
+    real_entries,
+)
 from .eigen import eigh
-from .factor import cholesky, failed, refuse_indefinite, require_finite
+from .factor import indefinite, refuse_indefinite, require_finite
 from .first_order import first_order
+from .recent import recall, remember
 from .spectra import Exp, Floor, Log, Power, Spectrum
 
 
@@ -34,7 +45,7 @@ def _hermitian_part(x: Tensor, spectrum: Spectrum, name: str | None) -> Tensor:
 class _MatrixFunction(torch.autograd.Function):
     @staticmethod
     def forward(x: Tensor, spectrum: Spectrum, name: str | None) -> tuple[Tensor, Tensor, Tensor]:
-        values, vectors = eigh(_hermitian_part(x, spectrum, name))
+        values, vectors = recall(x) or eigh(_hermitian_part(x, spectrum, name))
         checked = name is not None and not torch.compiler.is_compiling()
         if checked and (flags := spectrum.outside(values)) is not None:
             refuse_indefinite(x, flags, str(name))
@@ -61,17 +72,27 @@ class _MatrixFunction(torch.autograd.Function):
         return _MatrixFunction.apply(args[0].movedim(in_dims[0], 0), *args[1:]), (0, 0, 0)
 
 
+# ``apply`` asks for this at every call, and finding it takes as long as a small decomposition.
+vars(_MatrixFunction.forward)["__signature__"] = inspect.signature(_MatrixFunction.forward)
+
+
+def _spectral(x: Tensor, spectrum: Spectrum, name: str | None) -> tuple[Tensor, Tensor, Tensor]:
+    """f(x), and the eigenvalues and eigenvectors of x."""
+    with without_autocast(x.device):
+        if not can_branch(x) or (x.requires_grad and torch.is_grad_enabled()):
+            return _MatrixFunction.apply(x, spectrum, name)
+        # On one small matrix, ``apply`` costs more than the mathematics.
+        return _MatrixFunction.forward(x, spectrum, name)
+
+
 def matrix_function(x: Tensor, spectrum: Spectrum, name: str | None = None) -> Tensor:
     """f of the Hermitian part of x. With a ``name``, bad input raises an error that uses it."""
-    with without_autocast(x.device):
-        if isinstance(spectrum, Exp) and series.applies(x):
+    if isinstance(spectrum, Exp) and series.applies(x):
+        with without_autocast(x.device):
             result = series.exponential(_hermitian_part(x, spectrum, name))
-            if result is not None:
-                return result
-        if not can_branch(x) or (x.requires_grad and torch.is_grad_enabled()):
-            return _MatrixFunction.apply(x, spectrum, name)[0]
-        # On one small matrix, ``apply`` costs more than the mathematics.
-        return _MatrixFunction.forward(x, spectrum, name)[0]
+        if result is not None:
+            return result
+    return _spectral(x, spectrum, name)[0]
 
 
 def _checked(x: Any, spectrum: Spectrum) -> Tensor:
@@ -115,14 +136,18 @@ def powm(x: Tensor, exponent: float | Tensor) -> Tensor:
 
 def floor_eigenvalues(x: Tensor, threshold: float) -> Tensor:
     """Raise each eigenvalue to at least ``threshold`` times the matrix's mean eigenvalue."""
-    if not can_branch(x):
-        return matrix_function(x, Floor(threshold))
-    # Nothing changes where x − floor·I has a Cholesky factor, which is far cheaper to find.
-    flat = hermitian(x).reshape(-1, *x.shape[-2:])
-    margin = add_identity(flat.detach(), diagonal(flat.detach()).abs().mean(-1) * -threshold)
-    (low,) = failed(cholesky(margin)).nonzero(as_tuple=True)
-    if len(low) == len(flat):
-        return matrix_function(x, Floor(threshold))
-    if len(low):
-        flat = flat.index_copy(0, low, matrix_function(flat[low], Floor(threshold)))
-    return flat.view(x.shape)
+    spectrum = Floor(threshold)
+    if can_branch(x):
+        if not all_finite(x):
+            require_finite(x, "The input")
+        # Nothing changes where x − floor·I has a Cholesky factor, which is far cheaper to find.
+        flat = hermitian(x).reshape(-1, *x.shape[-2:])
+        margin = add_identity(flat.detach(), diagonal(flat.detach()).abs().mean(-1) * -threshold)
+        (low,) = indefinite(margin).nonzero(as_tuple=True)
+        if not len(low):
+            return flat.view(x.shape)
+        if 2 * len(low) <= len(flat):
+            return flat.index_copy(0, low, matrix_function(flat[low], spectrum)).view(x.shape)
+    result, values, vectors = _spectral(x, spectrum, None)
+    remember(result, spectrum.value(values), vectors)
+    return result

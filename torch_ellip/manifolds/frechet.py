@@ -24,7 +24,7 @@ from ..linalg.factor import checked_cholesky, nudge, unwhiten, whitener
 from ..linalg.functions import matrix_function
 from ..linalg.spectra import Log
 from ..solver.collective import Ranks
-from ..solver.implicit import root_offset
+from ..solver.implicit import adjoint_of, refuse_transforms, root_offset
 from ..solver.loop import Progress, iterate, secant_length, take
 
 
@@ -70,6 +70,7 @@ class _Karcher(NamedTuple):
 
 
 def frechet_mean(points: Any, weights: Any, tol: float | None, max_iter: int) -> Tensor:
+    refuse_transforms()
     points = as_tensor(points, "points")
     require_square(points.shape, "points")
     if points.ndim < 3 or not points.shape[-3]:
@@ -108,6 +109,6 @@ def frechet_mean(points: Any, weights: Any, tol: float | None, max_iter: int) ->
             return real_entries(fixed.average(fixed.logarithms(moved)))
 
         value = real_entries(hermitian(live.average(live.logarithms(inverse))))
-        offset = root_offset(value, equation, tolerance, Ranks())
+        offset = root_offset(value, adjoint_of(equation, tolerance.unsqueeze(-1), Ranks()), Ranks())
         inverse = nudge(inverse, unpack_hermitian(offset, inverse))
     return unwhiten(inverse).to(points.dtype).view(*batch, p, p)

@@ -77,15 +77,14 @@ class WishartBatchNorm(WishartLayer):
         rate = rate.masked_fill(self.num_batches_tracked == 1, 1)
         self.running_center.copy_(self.running_center * (1 - rate) + center * rate)
 
-    def _center(self, flat: Tensor) -> Tensor:
-        if not self.training:
-            return self.running_center
-        center = robust_center(flat, *self._model(flat), process_group=self.process_group)
-        if trace(center) == 0:
-            return self.running_center
-        self._track(center)
-        alone = len(flat) == 1 and Ranks(self.process_group).size == 1
-        return self.running_center.clone() if alone else center
+    def _whitener(self, flat: Tensor) -> Tensor:
+        if self.training:
+            center = robust_center(flat, *self._model(flat), process_group=self.process_group)
+            if center.empty is None:
+                self._track(center.value)
+                if len(flat) > 1 or Ranks(self.process_group).size > 1:
+                    return center.whitener
+        return whitener(self.running_center.to(double_dtype(flat.dtype)))
 
     def forward(self, x: Tensor) -> Tensor:
         x, stored = promoted(as_matrices(x, self.p), self.running_center)
@@ -93,7 +92,7 @@ class WishartBatchNorm(WishartLayer):
             raise InputError(f"The input is complex. Build this layer with dtype={x.dtype}.")
         flat = x.reshape(-1, self.p, self.p)
         with without_autocast(x.device):
-            factor = whitener(self._center(flat).to(double_dtype(x.dtype))).mH.to(x.dtype)
+            factor = self._whitener(flat).mH.to(x.dtype)
             if self.bias_root is not None:
                 factor = factor @ hermitian(self.bias_root.to(x.dtype))
             return sandwich(flat, factor).view(x.shape)

@@ -5,7 +5,7 @@ from typing import Any
 from torch import Tensor
 
 from ..errors import InputError
-from ..estimators.any_rank import robust_center
+from ..estimators.any_rank import pooled_center
 from ..families import DensityGenerator
 from .base import WishartLayer, as_matrices
 
@@ -37,4 +37,4 @@ class WishartPool(WishartLayer):
         x = as_matrices(x)
         if x.ndim < 3:
             raise InputError(f"input must be a set (..., K, p, p); got {tuple(x.shape)}.")
-        return robust_center(x, *self._model(x), weights, self.shrinkage)
+        return pooled_center(x, *self._model(x), weights, self.shrinkage)
