@@ -80,3 +80,13 @@ def test_n_needs_varied_matrices_of_full_rank():
         te.fit_wishart(matrices(30, 4, n=2), None)
     with pytest.raises(te.InputError, match="all proportional"):
         te.fit_wishart(spd(3) * torch.rand(9, 1, 1, dtype=F64), None, te.StudentT(5))
+
+
+@pytest.mark.parametrize(("p", "n"), [(3, 20), (12, 3000)])
+def test_kotz_converges_where_the_data_cannot_tell_a_from_b(p, n, dtype):
+    """A small set's likelihood is nearly flat along a ridge, and often rises to b's lower bound."""
+    law = te.EllipticalWishart(n, torch.eye(p, dtype=dtype), te.Kotz(2, 0.5, 0.5))
+    S = law.sample((60, 12))
+    free, nested = (te.fit_wishart(S.transpose(0, 1), n, f) for f in (te.Kotz(), te.Kotz(a=2)))
+    gain = (free.distribution().log_prob(S) - nested.distribution().log_prob(S)).sum(0)
+    assert free.iterations.max() < 500 and gain.min() > -1e-4

@@ -13,7 +13,7 @@ from torch import Tensor
 from ..distributions.densities import determinant_power, vector_constant, wishart_constant
 from ..families import DensityGenerator
 from ..families.base import Coordinate
-from ..linalg.basics import factor_logdet
+from ..linalg.basics import factor_logdet, hermitian
 from ..solver.loop import Outcome, Progress, choose, iterate, take
 from .equations import mean_log
 from .methods import solve
@@ -21,8 +21,10 @@ from .problem import SMALLEST_FORM, Estimate, Problem, Settings
 from .samples import Frame, View
 
 LOG_N_RANGE = (-12.0, 18.0)
+_SPACING = 1e-5
+_LEAST_DAMPING = 1e-8
 _MAX_ROUNDS = 200
-_MAX_NEWTON_STEPS = 100
+_MAX_NEWTON_STEPS = 25
 
 
 def has_unknowns(problem: Problem) -> bool:
@@ -73,10 +75,10 @@ class Profile(NamedTuple):
         value = value + determinant_power(n, p, c) * (problem.mean_logdet - self.logdet)
         return (value + wishart_constant(family, n, p, c)).squeeze(-1)
 
-    def score(self, coordinates: Tensor) -> tuple[Tensor, Tensor]:
-        """The log-likelihood and its gradient, both with a graph."""
+    def score(self, coordinates: Tensor, create_graph: bool = True) -> tuple[Tensor, Tensor]:
+        """The log-likelihood and its gradient."""
         value = self.log_likelihood(coordinates)
-        (gradient,) = torch.autograd.grad(value.sum(), coordinates, create_graph=True)
+        (gradient,) = torch.autograd.grad(value.sum(), coordinates, create_graph=create_graph)
         return value, self.problem.samples.ranks.mean(gradient)
 
     def start(self) -> Tensor:
@@ -127,14 +129,14 @@ def _bounds(problem: Problem, like: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def curvature(profile: Profile, coordinates: Tensor) -> Curvature:
-    ranks = profile.problem.samples.ranks
+    size = coordinates.shape[1]
+    # Differences of the gradient cost half of a second backward pass, and only set the step.
+    steps = _SPACING * torch.eye(size + 1, size, dtype=coordinates.dtype, device=coordinates.device)
     with torch.enable_grad():
-        # One copy for each row of the Hessian, so that one backward pass finds them all.
-        leaf = coordinates.detach().repeat(coordinates.shape[1], 1, 1).requires_grad_()
-        value, gradient = profile.score(leaf)
-        (rows,) = torch.autograd.grad(gradient.diagonal(0, 0, 2).sum(), leaf)
-    value, gradient = value[0].detach(), gradient[0].detach()
-    hessian = ranks.mean(rows.transpose(0, 1))
+        leaf = (coordinates.detach() + steps.unsqueeze(1)).requires_grad_()
+        values, gradients = profile.score(leaf, create_graph=False)
+    value, gradient = values[-1].detach(), gradients[-1]
+    hessian = hermitian((gradients[:-1] - gradient).transpose(0, 1)) / _SPACING
     lower, upper = _bounds(profile.problem, coordinates)
     free = ~(((coordinates <= lower) & (gradient < 0)) | ((coordinates >= upper) & (gradient > 0)))
     both = free.unsqueeze(-1) & free.unsqueeze(-2)
@@ -146,10 +148,11 @@ def curvature(profile: Profile, coordinates: Tensor) -> Curvature:
     return Curvature(value, step, (step * gradient).sum(-1).abs().sqrt(), inverse)
 
 
-def _tolerance(problem: Problem, coordinates: Tensor, tol: float) -> Tensor:
-    """The score is a difference of terms as large as d, and no more exact than that allows."""
-    d = completed(problem, coordinates).d.reshape(-1)
-    return (1e-12 * d).clamp_min(tol).expand(len(coordinates))
+def _rounding(problem: Problem, coordinates: Tensor) -> Tensor:
+    """A bound on the noise in the likelihood and its score, which are differences of large terms."""
+    known = completed(problem, coordinates)
+    assert isinstance(known.family, DensityGenerator)
+    return (1e-13 * known.family.magnitude(known.d)).reshape(-1).expand(len(coordinates))
 
 
 class _Newton(NamedTuple):
@@ -160,17 +163,20 @@ class _Newton(NamedTuple):
         return self._replace(profile=self.profile.select(index))
 
     def report(self, coordinates: Tensor, local: Curvature, damping: Tensor) -> Progress:
-        tolerance = _tolerance(self.profile.problem, coordinates, self.tol)
-        return Progress(coordinates, local.decrement, tolerance, (local, damping))
+        noise = _rounding(self.profile.problem, coordinates)
+        residual = local.decrement.masked_fill(damping < _LEAST_DAMPING, torch.nan)
+        return Progress(
+            coordinates, residual, (10 * noise).clamp_min(self.tol), (local, damping, noise)
+        )
 
     def step(self, progress: Progress, count: int) -> Progress:
-        coordinates, (local, damping) = progress.answer, progress.memory
+        coordinates, (local, damping, noise) = progress.answer, progress.memory
         length = damping / (local.step.abs().amax(-1) / 2).clamp_min(1)
         trial = coordinates + local.step * length.unsqueeze(-1)
         trial = trial.clamp(*_bounds(self.profile.problem, trial))
         found = curvature(self.profile, trial)
-        noise = 1e-13 * (local.value.abs() + completed(self.profile.problem, trial).d.reshape(-1))
-        better = (found.value >= local.value - noise) & found.decrement.isfinite()
+        lowest = local.value - 1e-13 * local.value.abs() - noise
+        better = (found.value >= lowest) & found.decrement.isfinite()
         kept = choose(
             better, (trial, found, (4 * damping).clamp_max(1)), (coordinates, local, damping / 4)
         )
@@ -193,7 +199,8 @@ class _Alternation(NamedTuple):
         residual = local.decrement.masked_fill(~inner.converged, torch.nan)
         answer = inner.answer, coordinates, spent + inner.iterations, local.inverse
         memory = profile.traces, profile.logdet, local
-        return Progress(answer, residual, 10 * _tolerance(problem, coordinates, tol), memory)
+        tolerance = (100 * _rounding(problem, coordinates)).clamp_min(10 * tol)
+        return Progress(answer, residual, tolerance, memory)
 
     def step(self, progress: Progress, count: int) -> Progress:
         (estimate, coordinates, spent, _), (traces, logdet, local) = (

@@ -119,6 +119,10 @@ class DensityGenerator(Family):
     def typical(self, d: Tensor) -> Tensor:
         return self.law(d).peak(d)
 
+    def magnitude(self, d: Tensor) -> Tensor:
+        """The size of the terms that cancel in a normalized log-density."""
+        return d
+
     def coordinates(self) -> list[Coordinate]:
         """The unconstrained coordinates in which the unknown parameters are searched for."""
         if self.unknowns():

@@ -75,6 +75,9 @@ class Kotz(DensityGenerator):
         family = self.in_double(d.device)
         return _KotzLaw(family._a() + torch.zeros_like(d), family.b, family.r.log(), d)
 
+    def magnitude(self, d: Tensor) -> Tensor:
+        return d + (d / 2 + self._a() - 1) * (1 + 1 / self.b)
+
     def coordinates(self) -> list[Coordinate]:
         return [{"a": _LOG_A, "b": _LOG_B}[name] for name in self.unknowns() if name != "r"]
 
