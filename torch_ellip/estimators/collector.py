@@ -8,7 +8,7 @@ from torch import Tensor
 from .._arrays import double_dtype
 from ..solver.failures import Status, status_of
 from ..solver.loop import per_problem
-from .pipeline import Outputs
+from .pipeline import Outputs, blank
 
 if TYPE_CHECKING:
     from .driver import Job
@@ -34,8 +34,7 @@ class Collector:
 
     def _blank(self, key: str, size: int) -> Tensor:
         shape, dtype = self.specs[key]
-        fill = torch.nan if dtype.is_floating_point or dtype.is_complex else 0
-        return torch.full((size, *shape), fill, dtype=dtype, device=self.job.home)
+        return blank(torch.empty((0, *shape), dtype=dtype, device=self.job.home), size)
 
     def add(self, outputs: Outputs, sound: bool) -> None:
         status = status_of(outputs["verdict"])

@@ -9,7 +9,7 @@ from torch import Tensor
 from ..linalg.basics import all_finite, diagonal, identity_like, real_entries, trace
 from ..linalg.defects import asymmetry, correlation, excess_products, skew_probe
 from ..linalg.factor import cholesky, failed
-from ..linalg.threads import dot_rows
+from ..linalg.rows import dot_rows
 from ..solver.failures import Status
 from .samples import block_size
 from .scratch import Scratch

@@ -15,7 +15,7 @@ from ..linalg.basics import (
 )
 from ..linalg.defects import rounding_tolerance
 from ..linalg.factor import cholesky
-from ..linalg.threads import combine_rows, dot_rows
+from ..linalg.rows import combine_rows, dot_rows
 from .matrix_checks import looks_sound, matrix_statuses
 from .samples import Frame, Samples, View, joined, total
 

@@ -149,7 +149,7 @@ def curvature(profile: Profile, coordinates: Tensor) -> Curvature:
 
 
 def _rounding(problem: Problem, coordinates: Tensor) -> Tensor:
-    """A bound on the noise in the likelihood and its score, which are differences of large terms."""
+    """A bound on the noise in the likelihood and its score, both differences of large terms."""
     known = completed(problem, coordinates)
     assert isinstance(known.family, DensityGenerator)
     return (1e-13 * known.family.magnitude(known.d)).reshape(-1).expand(len(coordinates))

@@ -18,7 +18,7 @@ from ..linalg.basics import (
 )
 from ..linalg.defects import condition
 from ..linalg.factor import invert_lower
-from ..linalg.threads import inner_products
+from ..linalg.rows import inner_products
 from ..solver.failures import Status
 from .samples import Frame, Samples, View, joined, total
 

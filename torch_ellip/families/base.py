@@ -10,7 +10,8 @@ from torch import Tensor
 
 from .._arrays import as_tensor
 from ..errors import InputError, first
-from .law import QuadratureLaw, RadialLaw
+from .law import RadialLaw
+from .quadrature import QuadratureLaw
 
 Parameter = float | Tensor
 

@@ -13,7 +13,7 @@ from ..linalg.basics import congruence, hermitian
 from ..linalg.eigen import eigh
 from ..linalg.factor import cholesky, invert_lower
 from ..manifolds.frechet import frechet_mean
-from .scores import center_scores
+from .scores import center_scores, class_scores, precisions_and_logdets
 from .subspace import (
     CENTER_TOLERANCE,
     Training,
@@ -136,8 +136,9 @@ def _held_out_scores(
     p = len(training.channels)
     centers = denoised(hermitian(sums.unflatten(-1, (p, p))), levels)
     rows = [members[~keep] for keep in remaining]
+    precisions, logdets = precisions_and_logdets(centers)
     scores = [
-        center_scores(training.covariances[index], centers[:, i], n, family)
+        class_scores(training.covariances[index], precisions[:, i], logdets[:, i], n, family)
         for i, index in enumerate(rows)
     ]
     return torch.cat(scores, 1), torch.cat(rows)

@@ -9,7 +9,7 @@ from .._arrays import double_dtype, without_autocast
 from ..errors import InputError
 from ..estimators.any_rank import robust_center
 from ..families import DensityGenerator
-from ..linalg.basics import hermitian, sandwich, trace
+from ..linalg.basics import hermitian, sandwich
 from ..linalg.factor import whitener
 from ..manifolds import PositiveDefinite
 from ..solver.collective import Ranks
