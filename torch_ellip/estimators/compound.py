@@ -7,15 +7,17 @@ import torch
 from torch import Tensor
 
 from ..errors import InputError
-from ..families import Tyler
+from ..families import StudentT, Tyler
 from ..families.base import Parameter
 from ..families.weights import Textured
-from ..linalg.basics import real_view
-from ..linalg.factor import whitener
+from ..linalg.basics import factor_logdet, identity_like, real_view
+from ..linalg.factor import cholesky, whitener
+from ..solver.failures import Status, status_of
+from ..solver.loop import per_problem
 from .arguments import as_bounded
 from .driver import Column
 from .elliptical import EllipticalJob
-from .pipeline import Guess, Outputs, estimate, for_survivors
+from .pipeline import Guess, Outputs, blank, estimate, for_survivors
 from .problem import Problem, Settings
 from .regularization import chosen_floor, nearest_form
 from .results import CompoundGaussianFit
@@ -23,6 +25,8 @@ from .results import CompoundGaussianFit
 # Without regularization the likelihood has no minimum, so ε stays this far below the nearest
 # samples: too small to move a stationary point, and enough to keep a collapse finite.
 _LEAST_FLOOR = {"auto": 1e-40, "cg": 1e-10, "adam": 1e-10}
+_PILOT_BUDGET = 1000
+_PILOT_OUTPUTS = ("forms", "location", "scatter")
 
 
 class CompoundJob(EllipticalJob):
@@ -50,10 +54,31 @@ class CompoundJob(EllipticalJob):
     def estimate(self, problem: Problem, guess: Guess, rows: dict[str, Tensor]) -> Outputs:
         """The likelihood has many local minima, so it is entered from Tyler's joint estimate."""
         given = rows.get("regularization")
-        tuned = self.settings._replace(method="auto", keep_history=False, max_iter=None)
-        pilot = estimate(problem, Guess(), tuned, self.tracked and given is None)
-        found = [pilot.get(key) for key in ("forms", "location", "scatter")]
+        pilot = self._pilot(problem, self.tracked and given is None)
+        found = [pilot.get(key) for key in _PILOT_OUTPUTS]
         return for_survivors(pilot["verdict"], self._refine, problem, guess, given, *found)
+
+    def _pilot(self, problem: Problem, tracked: bool) -> Outputs:
+        tuned = self.settings._replace(method="auto", keep_history=False, max_iter=_PILOT_BUDGET)
+        tyler = estimate(problem, Guess(), tuned, tracked)
+        (index,) = tyler["verdict"].nonzero(as_tuple=True)
+        if not len(index):
+            return tyler
+        # With few samples Tyler's estimate may not exist, but one with lighter tails does.
+        student = StudentT(4.0 * problem.samples.c * problem.samples.p)
+        other = estimate(problem.select(index)._replace(family=student), Guess(), tuned, tracked)
+        if "forms" in other:
+            sound = per_problem(
+                status_of(other["verdict"]) <= Status.NOT_CONVERGED, other["scatter"]
+            )
+            scatter = torch.where(sound, other["scatter"], identity_like(other["scatter"]))
+            unit = (factor_logdet(cholesky(scatter)) / problem.samples.p).exp()
+            other["forms"] = other["forms"] * unit.unsqueeze(-1)
+        for key in ("verdict", *_PILOT_OUTPUTS):
+            if key in other:
+                rows = tyler.get(key, blank(other[key], problem.samples.size))
+                tyler[key] = rows.index_copy(0, index, other[key])
+        return tyler
 
     def _refine(
         self,

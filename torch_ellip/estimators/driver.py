@@ -218,7 +218,10 @@ class Job:
             key: outputs[key][row].item() for key in ("residual", "iterations") if key in outputs
         }
         packed = int(outputs["verdict"][row])
-        raise failure(packed, self.name, tuple(map(int, index)), self.p, self.ranks, **figures)
+        maskable = bool(self.batch) and not self.settings.trusted
+        raise failure(
+            packed, self.name, tuple(map(int, index)), self.p, self.ranks, maskable, **figures
+        )
 
     def run(self, data: Any, sample_weight: Any, shrinkage: Any, init: Any) -> dict[str, Any]:
         """The outputs in the batch's shape, on the data's device and in its precision."""

@@ -61,7 +61,7 @@ class EllipticalJob(Job):
         assert isinstance(samples, VectorSamples)
         centre = rows.pop("location", None)
         if self.at_mean:
-            centre = samples.first_moment(samples.blocks(), samples.shares())
+            centre = samples.centroid(samples.shares())
         if centre is not None:
             samples = samples.about(centre)
         if isinstance(self.family, Tyler) and not self.free_location:

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ..families import Family, Tyler
+from ..families import DensityGenerator, Family, Tyler
 from ..linalg.basics import diagonal, factor_logdet, identity_like
 from .problem import SMALLEST_FORM, Problem
 from .samples import Frame, View
@@ -56,7 +56,23 @@ def mean_log(problem: Problem, q: Tensor) -> Tensor:
 
 def rough_scale_step(problem: Problem, q: Tensor, d: Tensor) -> Tensor:
     """A δ that brings q from any units near its law, or 0 if it is near already."""
-    return torch.nn.functional.hardshrink(problem.family.typical(d).log() - mean_log(problem, q), 2)
+    family = problem.family
+    step = family.typical(d).log() - mean_log(problem, q)
+    if family.closed_form or not isinstance(family, DensityGenerator):
+        return torch.nn.functional.hardshrink(step, 2)
+
+    # A user's likelihood may have several peaks in the scale, or a bounded support.
+    def likelihood(steps: Tensor) -> Tensor:
+        def terms(part: Tensor) -> Tensor:
+            values = family.log_h((part * steps.exp()).clamp_min(SMALLEST_FORM), d)
+            return values.masked_fill(part <= SMALLEST_FORM, 0)
+
+        return (problem.samples.mean(q, terms) + d / 2 * steps).nan_to_num(-torch.inf)
+
+    offsets = torch.linspace(-4, 4, 65, dtype=q.dtype, device=q.device).view(-1, 1, 1)
+    steps = torch.cat([torch.zeros_like(step)[None], step + offsets])
+    best = torch.cat([likelihood(some) for some in steps.split(11)]).argmax(0, keepdim=True)
+    return steps.gather(0, best)[0]
 
 
 def determinant_step(whitener: Tensor) -> Tensor:

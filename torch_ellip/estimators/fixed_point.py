@@ -18,7 +18,7 @@ from .equations import (
     rough_scale_step,
     scale_step,
 )
-from .problem import SMALLEST_FORM, Estimate, Problem
+from .problem import HOPELESS, SMALLEST_FORM, Estimate, Problem
 from .samples import Frame
 from .vector_samples import shifted
 
@@ -38,7 +38,8 @@ def rounding_floor(problem: Problem, frame: Frame) -> Tensor:
     amplified = problem.samples.amplification(
         condition(invert_lower(frame.whitener), frame.whitener)
     )
-    return 4 * torch.finfo(torch.float64).eps * (amplified + problem.samples.p)
+    floor = 4 * torch.finfo(torch.float64).eps * (amplified + problem.samples.p)
+    return floor.nan_to_num(0, 0)
 
 
 class FixedPoint:
@@ -61,6 +62,7 @@ class FixedPoint:
         frame, change = estimate.frame, memory.balance
         if count >= 8 and count % 4 == 0:
             tolerance = rounding_floor(self.problem, frame).clamp_min(self.tol)
+            tolerance.masked_fill_(self.problem.collapsing(estimate.forms, HOPELESS), torch.nan)
         length = memory.length[:, None, None]
         # Secant steps can cycle around the kinks of a median; a run of plain ones cannot.
         if estimate.pinned is not None and count // _RUN % 3 == 2:
@@ -107,6 +109,9 @@ class FixedPoint:
         else:
             fall = last.residual - residual
             length = secant_length(last.residual, fall, last.length.reciprocal()) * last.length
+            # Far away a secant can stall, and unless weights grow the plain step always gains.
+            gentle = slope.squeeze(-1) <= 1.0 if isinstance(slope, Tensor) else True
+            length.masked_fill_((size > 0.5) & gentle, 1.0)
         # Far from the solution only the plain step is sure to stay positive definite.
         length = torch.minimum(length, (0.5 / size).clamp_(1, _LONGEST_STEP))
         # A long step means a flat problem, whose error exceeds its residual by that much.

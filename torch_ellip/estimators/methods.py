@@ -9,11 +9,12 @@ from ..solver.loop import Outcome, choose, iterate, map_tensors, put, take
 from .descent import Adam, ConjugateGradient
 from .fixed_point import FixedPoint, rounding_floor
 from .objectives import CompoundLikelihood, EllipticalLikelihood
-from .problem import Estimate, Problem, Settings
+from .problem import SUSPECT, Estimate, Problem, Settings
 from .samples import Frame
 
 # Fixed-point steps after which a likelihood is handed to a method with a line search.
 _PATIENCE = 100
+_ROUND = 50
 
 
 def _descend(problem: Problem, frame: Frame, settings: Settings, budget: int) -> Outcome[Estimate]:
@@ -24,6 +25,35 @@ def _descend(problem: Problem, frame: Frame, settings: Settings, budget: int) ->
     tolerance = likelihood.tolerance(settings.tolerance(problem.samples.result_dtype))
     outcome = iterate(method, method.start(tolerance), budget, settings.keep_history)
     return outcome._replace(answer=likelihood.estimate(outcome.answer))
+
+
+def _descend_further(
+    problem: Problem, outcome: Outcome[Estimate], frame: Frame, settings: Settings, spent: int
+) -> Outcome[Estimate]:
+    """Go on with the unsolved problems from ``frame``, in rounds.
+
+    A descent's coordinates suit the point where it began, so each round takes new ones.
+    """
+    length = _ROUND
+    while spent < settings.budget and not outcome.converged.all():
+        hopeful = ~(outcome.converged | problem.collapsing(outcome.answer.forms, SUSPECT))
+        (index,) = hopeful.nonzero(as_tuple=True)
+        if not len(index):
+            break
+        budget = min(length, settings.budget - spent)
+        more = _descend(problem.select(index), take(frame, index), settings, budget)
+        more = more._replace(iterations=more.iterations + outcome.iterations[index])
+        history = _continued(outcome.history, index, more.history)
+        outcome = put(outcome._replace(history=None), index, more)._replace(history=history)
+        frame, spent, length = outcome.answer.frame, spent + budget, length + _ROUND
+    return outcome
+
+
+def _continued(history: Tensor | None, index: Tensor, more: Tensor | None) -> Tensor | None:
+    if history is None or more is None:
+        return None
+    tail = history.new_full((len(history), more.shape[-1]), torch.nan).index_copy_(0, index, more)
+    return torch.cat([history, tail], -1)
 
 
 def gaussian_outcome(problem: Problem, frame: Frame, settings: Settings) -> Outcome[Estimate]:
@@ -44,7 +74,9 @@ def has_closed_form(problem: Problem, settings: Settings) -> bool:
 
 def solve(problem: Problem, frame: Frame, settings: Settings) -> Outcome[Estimate]:
     if settings.method != "auto":
-        return _descend(problem, frame, settings, settings.budget)
+        budget = min(_ROUND, settings.budget)
+        outcome = _descend(problem, frame, settings, budget)
+        return _descend_further(problem, outcome, outcome.answer.frame, settings, budget)
     fixed_point = FixedPoint(problem, settings.tolerance(problem.samples.result_dtype))
     rescuable = isinstance(problem.family, DensityGenerator) and settings.budget > _PATIENCE
     budget = _PATIENCE if rescuable else settings.budget
@@ -54,18 +86,6 @@ def solve(problem: Problem, frame: Frame, settings: Settings) -> Outcome[Estimat
     outcome = map_tensors(torch.clone, outcome)
     if not rescuable or outcome.converged.all():
         return outcome
-
     # Negative or fast-growing weights (Kotz) can throw the fixed point out of the cone.
-    (index,) = (~outcome.converged).nonzero(as_tuple=True)
-    resume = take(choose(outcome.residual < 0.1, outcome.answer.frame, frame), index)
-    second = _descend(problem.select(index), resume, settings, settings.budget - budget)
-    second = second._replace(iterations=second.iterations + outcome.iterations[index])
-    merged = put(outcome._replace(history=None), index, second)
-    if outcome.history is None or second.history is None:
-        return merged
-    return merged._replace(history=_continued(outcome.history, index, second.history))
-
-
-def _continued(history: Tensor, index: Tensor, more: Tensor) -> Tensor:
-    tail = history.new_full((len(history), more.shape[-1]), torch.nan).index_copy_(0, index, more)
-    return torch.cat([history, tail], -1)
+    resume = choose(outcome.residual < 0.1, outcome.answer.frame, frame)
+    return _descend_further(problem, outcome, resume, settings, budget)

@@ -133,7 +133,7 @@ class EllipticalLikelihood(Likelihood):
         # One retraction cannot shrink a matrix below half, so start at the data's scale.
         forms = self._forms(base).clamp_min(SMALLEST_FORM)
         log_stretch = rough_scale_step(problem, forms, d)
-        for _ in range(_MAX_SCALE_STEPS):
+        for _ in range(_MAX_SCALE_STEPS if problem.family.closed_form else 0):
             step, _ = scale_step(problem.family, problem.samples.mean, forms * log_stretch.exp(), d)
             log_stretch = log_stretch + step * (step.abs() > 1e-6)
             if not (step.abs() > 1e-6).any():

@@ -14,7 +14,7 @@ from ..solver.loop import take
 from .gradients import differentiable
 from .matrix_samples import MatrixSamples
 from .methods import gaussian_outcome, has_closed_form, solve
-from .problem import SMALLEST_FORM, Estimate, Problem, Settings
+from .problem import SMALLEST_FORM, SUSPECT, Estimate, Problem, Settings
 from .samples import Frame
 from .start import singular, start
 from .unknowns import LOG_N_RANGE, completed, has_unknowns, solve_with_unknowns
@@ -61,7 +61,7 @@ def estimate(problem: Problem, guess: Guess, settings: Settings, tracked: bool) 
         verdicts = sample_verdict(low_rank * Status.LOW_RANK, samples.ranks)
         problem = problem._replace(mean_logdet=samples.mean(logdets).detach())
     with torch.no_grad():
-        frame, found = start(problem)
+        frame, found = start(problem, settings.method != "auto" and guess.whitener is None)
     if found is not None:
         # A singular sum explains why each matrix is singular, so it is reported first.
         verdicts = found if verdicts is None else torch.where(found > 0, found, verdicts)
@@ -165,10 +165,14 @@ def _judge(
     limits = torch.finfo(samples.result_dtype)
     variances = real_product(factor, factor).sum(-1)
     in_range = (variances.amin(-1) > limits.tiny) & (variances.amax(-1) < limits.max)
-    verdicts = verdict(~converged, Status.NOT_CONVERGED)
-    verdicts = torch.maximum(verdicts, verdict(converged & ~in_range, Status.OUT_OF_RANGE))
     degenerate = singular(problem, factor, answer.frame.whitener)
-    verdicts = torch.maximum(verdicts, verdict(degenerate, Status.DEGENERATE))
+    verdicts = torch.zeros_like(converged, dtype=torch.long)
+    if not (converged & in_range & ~degenerate).all():
+        known = problem if coordinates is None else completed(problem, coordinates)
+        degenerate |= ~converged & known.collapsing(answer.forms, SUSPECT)
+        verdicts = verdict(~converged, Status.NOT_CONVERGED)
+        verdicts = torch.maximum(verdicts, verdict(converged & ~in_range, Status.OUT_OF_RANGE))
+        verdicts = torch.maximum(verdicts, verdict(degenerate, Status.DEGENERATE))
     if problem.n is None and coordinates is not None:
         at_bound = (coordinates[:, 1] <= LOG_N_RANGE[0]) | (coordinates[:, 1] >= LOG_N_RANGE[1])
         verdicts = torch.maximum(verdicts, verdict(at_bound, Status.UNBOUNDED))

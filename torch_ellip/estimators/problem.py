@@ -11,6 +11,8 @@ from .samples import Frame, Samples, View
 
 # Weights are evaluated no nearer to q = 0, where some are infinite. Its square is still a float.
 SMALLEST_FORM = 1e-140
+# The ``collapsing`` factor that explains why a problem is unsolved, and the one that abandons it.
+SUSPECT, HOPELESS = 1e8, 1e40
 
 
 class Settings(NamedTuple):
@@ -70,6 +72,13 @@ class Problem(NamedTuple):
             shrinkage=rows(self.shrinkage),
             mean_logdet=rows(self.mean_logdet),
         )
+
+    def collapsing(self, forms: Tensor, factor: float) -> Tensor:
+        """Where the scale has fallen so far that many samples lie ``factor`` beyond their law."""
+        if not self.family.fixes_scale:
+            return torch.zeros(len(forms), dtype=torch.bool, device=forms.device)
+        far = forms > factor * self.family.typical(self.d)
+        return self.samples.mean(far.to(forms.dtype)).squeeze(-1) > 0.2
 
     def shrunk_forms(self, whitener: Tensor, forms: Tensor, traces: Tensor) -> Tensor:
         assert self.shrinkage is not None

@@ -9,12 +9,13 @@ from ..linalg.defects import condition, rank, singular_condition
 from ..linalg.factor import cholesky, invert_lower
 from ..solver.failures import Status, verdict
 from ..solver.loop import put
+from .equations import mean_log
 from .matrix_samples import MatrixSamples
 from .problem import Problem
 from .samples import Frame
 from .vector_samples import VectorSamples
 
-_TRIMMING_STEPS = 8
+_MAX_TRIMMING_STEPS = 100
 
 
 def _inverse(sizes: Tensor) -> Tensor:
@@ -26,8 +27,7 @@ def _located(problem: Problem, weights: Tensor) -> Frame:
     samples = problem.samples
     if not (problem.free_location and isinstance(samples, VectorSamples)):
         return Frame(weights)
-    mass = samples.ranks.sum(weights.sum(-1))
-    origin = samples.first_moment(samples.blocks(), weights) / mass[:, None, None]
+    origin = samples.centroid(weights)
     return Frame(weights, origin, torch.zeros_like(origin))
 
 
@@ -39,9 +39,14 @@ def _moments(problem: Problem, trimmed: bool) -> tuple[Frame, Tensor]:
     if trimmed and isinstance(samples, MatrixSamples):
         weights = weights * _inverse(samples.traces())
     elif trimmed and isinstance(samples, VectorSamples):
-        for _ in range(_TRIMMING_STEPS if problem.free_location else 0):
-            lengths = samples.lengths(samples.centred(frame)).sqrt()
-            frame = _located(problem, samples.shares() * _inverse(lengths))
+        last: Tensor | float = 0.0
+        for count in range(_MAX_TRIMMING_STEPS if problem.free_location else 0):
+            nearness = _inverse(samples.lengths(samples.centred(frame)).sqrt())
+            frame = _located(problem, samples.shares() * nearness)
+            # Each of Weiszfeld's steps takes back only a factor n of an outlier's pull.
+            if not ((level := mean_log(problem, nearness)) > last + 0.1).any() and count:
+                break
+            last = level
         weights = weights * _inverse(samples.lengths(samples.centred(frame)))
     scatter = samples.sum(weights, frame)
     return frame, scatter if problem.shrinkage is None else shrink(
@@ -61,12 +66,15 @@ def singular(problem: Problem, factor: Tensor, inverse: Tensor) -> Tensor:
     return ~(condition(factor, inverse) < limit)
 
 
-def start(problem: Problem) -> tuple[Frame, Tensor | None]:
-    """A first estimate, exact up to scale for the Gaussian; and verdicts, if any is a failure."""
+def start(problem: Problem, careful: bool) -> tuple[Frame, Tensor | None]:
+    """A first estimate, exact up to scale for the Gaussian; and verdicts, if any is a failure.
+
+    ``careful`` spends more passes on one that outliers do not distort, as a descent needs.
+    """
     samples = problem.samples
     robust = type(problem.family) is not Gaussian
     vectors = isinstance(samples, VectorSamples)
-    frame, scatter, flags = _factorized(problem, trimmed=robust and not vectors)
+    frame, scatter, flags = _factorized(problem, trimmed=robust and (careful or not vectors))
     verdicts = _count_verdicts(problem) if vectors else None
     if not flags.any():
         return frame, verdicts

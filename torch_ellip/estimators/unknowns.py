@@ -84,7 +84,8 @@ class Profile(NamedTuple):
     def start(self) -> Tensor:
         """Match moments."""
         problem, p, c = self.problem, self.problem.samples.p, self.problem.samples.c
-        sensitivity, lower, upper = self.logdet.new_tensor(_layout(problem)).T
+        sensitivity = self.logdet.new_tensor([x.sensitivity for x in _layout(problem)])
+        lower, upper = _bounds(problem, self.logdet)
         start = self.logdet.new_zeros(len(self.logdet), len(lower))
         if problem.mean_logdet is not None:
             # The shapes scatter about the centre by (their dimension) / (cn), for large n.
@@ -124,7 +125,11 @@ class Curvature(NamedTuple):
 
 
 def _bounds(problem: Problem, like: Tensor) -> tuple[Tensor, Tensor]:
-    _, lower, upper = like.new_tensor(_layout(problem)).T
+    _, lower, upper, can_collapse = like.new_tensor(_layout(problem)).T
+    if problem.free_location:
+        largest_share = -problem.samples.least(-problem.samples.shares().detach())
+        safe = (1.5 * largest_share).log().neg().clamp_min(0.1)
+        upper = torch.where(can_collapse > 0, torch.minimum(upper, safe), upper)
     return lower, upper
 
 

@@ -62,6 +62,14 @@ class VectorSamples(Samples):
         pairs = zip(blocks, self.parts(weights.unsqueeze(1)))
         return self.ranks.sum(total(w.bmm(block.mT) for block, w in pairs)).mT
 
+    def centroid(self, weights: Tensor) -> Tensor:
+        """The weighted mean. A second pass removes its rounding, so a constant centres to 0."""
+        shares = weights / self.ranks.sum(weights.sum(-1, keepdim=True))
+        rough = self.first_moment(self.blocks(), shares)
+        with torch.no_grad():
+            rest = self.first_moment((block - rough for block in self.blocks()), shares)
+        return rough + rest
+
     def second_moment(self, blocks: Iterable[Tensor], weights: Tensor) -> Tensor:
         pairs = zip(blocks, self.parts(weights.unsqueeze(1)))
         gram = total(inner_products(self._times(block, w), block) for block, w in pairs)

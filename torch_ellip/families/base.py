@@ -25,6 +25,8 @@ class Coordinate(NamedTuple):
     sensitivity: float
     lower: float
     upper: float
+    # Whether a free location collapses onto any sample whose share exceeds exp(−coordinate).
+    can_collapse: bool = False
 
 
 class Family:
@@ -34,6 +36,7 @@ class Family:
     """
 
     parameter_names: tuple[str, ...] = ()
+    positive_names: tuple[str, ...] = ()
     fixes_scale = True
     # True where no user's function is involved.
     closed_form = False
@@ -93,7 +96,8 @@ class DensityGenerator(Family):
 
     Subclass it and write ``log_h``, elementwise in torch operations. The weights then come from
     autograd, and the normalizer, Fisher coefficients and samples from quadrature. Both arguments
-    are float64 tensors, and broadcast.
+    are float64 tensors, and broadcast. To give an attribute one value per problem, list its name in
+    the class attribute ``parameter_names``.
     """
 
     def log_h(self, q: Tensor, d: Tensor) -> Tensor:

@@ -42,6 +42,7 @@ class Kotz(DensityGenerator):
 
     closed_form = True
     parameter_names: tuple[str, ...] = ("a", "b", "r")
+    positive_names = ("b", "r")
 
     def __init__(
         self, a: Parameter | None = None, b: Parameter | None = None, r: Parameter | None = None

@@ -94,8 +94,8 @@ class QuadratureLaw(RadialLaw):
         x, log_spacing, finite = self._nodes(self.d)
         if not finite.all():
             raise InputError(
-                "h(q)·q^(d/2−1) has no finite integral, so log_h defines no distribution in this "
-                "dimension. Make it decay faster than q^(−d/2)."
+                "h(q)·q^(d/2−1) has no finite integral, or tails that reach beyond q = exp(±600). "
+                "Make h decay faster than q^(−d/2−0.05)."
             )
         log_mass = self._log_integrand(x, self.d) + log_spacing
         return x, log_mass.softmax(0), log_mass.logsumexp(0)

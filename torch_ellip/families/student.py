@@ -15,11 +15,12 @@ class StudentT(DensityGenerator):
     """h(q) = (1 + q/ν)^(−(ν+d)/2), with weights (ν+d)/(ν+q).
 
     ``nu`` is positive, or None to estimate it. An estimate stops at 100,000·d, which is the
-    Gaussian limit.
+    Gaussian limit. With a free location it stays above about 1.5·d/n, since below d/(n − 1) the
+    likelihood has no maximum.
     """
 
     closed_form = True
-    parameter_names = ("nu",)
+    parameter_names = positive_names = ("nu",)
 
     def __init__(self, nu: Parameter | None = None) -> None:
         self.nu = above(nu, 0, "nu", "positive (Gaussian() is the limit of a large nu)")
@@ -43,7 +44,7 @@ class StudentT(DensityGenerator):
 
     def coordinates(self) -> list[Coordinate]:
         # log(1 + d/ν): the likelihood is regular in it at the Gaussian limit.
-        return [Coordinate(1.0, 1e-5, 20.0)] if self.nu is None else []
+        return [Coordinate(1.0, 1e-5, 20.0, can_collapse=True)] if self.nu is None else []
 
     def at_coordinates(self, values: list[Tensor], d: Tensor) -> Self:
         return self.replace(nu=d / values[0].expm1()) if values else self
@@ -80,8 +81,10 @@ class _StudentLaw(RadialLaw):
         return self.nu.log() + (self.d / 2).digamma() - (self.nu / 2).digamma()
 
     def mean_log_h(self) -> Tensor:
-        half = (self.nu + self.d) / 2
-        return half * ((self.nu / 2).digamma() - half.digamma())
+        a, b = self.nu / 2, self.d / 2
+        # The digammas cancel for a large ν, where their series is exact.
+        series = (b / a).log1p() + b / (2 * a * (a + b)) + (a**-2 - (a + b) ** -2) / 12
+        return -(a + b) * torch.where(a > 1e4, series, (a + b).digamma() - a.digamma())
 
     def peak(self, k: Tensor) -> Tensor:
         return k * self.nu / (self.nu + self.d - k)

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import Self
 
+import numpy as np
 import scipy.special
 import torch
 from torch import Tensor
@@ -33,8 +34,10 @@ class Huber(Family):
     closed_form = True
 
     def __init__(self, quantile: float = 0.9) -> None:
-        if not 0 < quantile < 1:
-            raise InputError(f"quantile must lie strictly between 0 and 1; got {quantile}.")
+        if np.ndim(quantile) or not 0 < quantile < 1:
+            raise InputError(
+                f"quantile must be one number strictly between 0 and 1; got {quantile}."
+            )
         self.quantile = float(quantile)
 
     def _constants(self, dimension: Tensor) -> tuple[float, float]:

@@ -80,6 +80,12 @@ def shrink(x: Tensor, amount: Tensor) -> Tensor:
     return add_identity(x * (1 - amount[..., None, None]), amount * trace(x) / x.shape[-1])
 
 
+def exactly_centred(x: Tensor, dim: int) -> Tensor:
+    """x less its mean. A constant gives exactly 0, which the mean's rounding alone would not."""
+    x = x - x.narrow(dim, 0, 1)
+    return x - x.mean(dim, keepdim=True)
+
+
 def real_view(x: Tensor) -> Tensor:
     """Interleave real and imaginary parts along the last axis."""
     return torch.view_as_real(x.resolve_conj()).flatten(-2) if x.is_complex() else x

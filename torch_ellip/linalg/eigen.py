@@ -1,6 +1,7 @@
 """The Hermitian eigendecomposition, by the fastest safe route. Nothing here is differentiable."""
 
 import functools
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -55,3 +56,21 @@ def eigh(x: Tensor) -> tuple[Tensor, Tensor]:
 
 def eigvalsh(x: Tensor) -> Tensor:
     return _decompose(x, False)[0]
+
+
+def is_spread(values: Tensor) -> bool:
+    """Whether some smallest eigenvalue has lost half its digits to the largest."""
+    least = torch.finfo(values.dtype).eps ** 0.55
+    return bool((values.amin(-1) < least * values.amax(-1)).any())
+
+
+def refined(values: Tensor, vectors: Tensor | None, root: Tensor) -> tuple[Tensor, Any]:
+    """The eigenpairs of root·rootᴴ again, from an SVD, which spans twice the digits.
+
+    A matrix whose root is not finite keeps the pairs that it had.
+    """
+    usable = root.isfinite().flatten(-2).all(-1, keepdim=True)
+    left, singular, _ = torch.linalg.svd(root.masked_fill(~usable.unsqueeze(-1), 0))
+    if vectors is not None:
+        vectors = torch.where(usable.unsqueeze(-1), left.to(vectors.dtype), vectors)
+    return torch.where(usable, singular.square().to(values.dtype), values), vectors

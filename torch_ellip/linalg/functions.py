@@ -1,12 +1,14 @@
 """Functions of Hermitian matrices, through one autograd function."""
 
+import functools
 import inspect
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from .._arrays import as_companion, as_tensor, require_square, without_autocast
+from .._arrays import as_companion, as_tensor, double_dtype, require_square, without_autocast
 from ..errors import InputError, first
 from . import series
 from .basics import (
@@ -16,14 +18,18 @@ from .basics import (
     congruence,
     diagonal,
     hermitian,
+    is_traced,
     product,
     real_entries,
 )
-from .eigen import eigh
-from .factor import indefinite, refuse_indefinite, require_finite
+from .eigen import eigh, is_spread, refined
+from .factor import cholesky, indefinite, refuse_indefinite, require_finite
 from .first_order import first_order
 from .recent import recall, remember
 from .spectra import Exp, Floor, Log, Power, Spectrum
+
+# Gives r with r·rᴴ = x in double precision, for when x's own eigenvalues are too far apart.
+Root = Callable[[], Tensor | None]
 
 
 def _hermitian_part(x: Tensor, spectrum: Spectrum, name: str | None) -> Tensor:
@@ -44,8 +50,12 @@ def _hermitian_part(x: Tensor, spectrum: Spectrum, name: str | None) -> Tensor:
 
 class _MatrixFunction(torch.autograd.Function):
     @staticmethod
-    def forward(x: Tensor, spectrum: Spectrum, name: str | None) -> tuple[Tensor, Tensor, Tensor]:
+    def forward(
+        x: Tensor, spectrum: Spectrum, name: str | None, root: Root | None
+    ) -> tuple[Tensor, Tensor, Tensor]:
         values, vectors = recall(x) or eigh(_hermitian_part(x, spectrum, name))
+        if root is not None and is_spread(values) and (factor := root()) is not None:
+            values, vectors = refined(values, vectors, factor)
         checked = name is not None and not torch.compiler.is_compiling()
         if checked and (flags := spectrum.outside(values)) is not None:
             refuse_indefinite(x, flags, str(name))
@@ -62,10 +72,10 @@ class _MatrixFunction(torch.autograd.Function):
     def backward(ctx: Any, *gradients: Tensor) -> Any:
         x, values, vectors = ctx.saved_tensors
         if gradients[0] is None:
-            return None, None, None
+            return None, None, None, None
         with without_autocast(x.device):
             weighed = ctx.spectrum.weigh(congruence(vectors.mH, hermitian(gradients[0])), values)
-            return first_order(congruence(vectors, weighed), x), None, None
+            return first_order(congruence(vectors, weighed), x), None, None, None
 
     @staticmethod
     def vmap(info: Any, in_dims: Any, *args: Any) -> Any:
@@ -76,29 +86,40 @@ class _MatrixFunction(torch.autograd.Function):
 vars(_MatrixFunction.forward)["__signature__"] = inspect.signature(_MatrixFunction.forward)
 
 
-def _spectral(x: Tensor, spectrum: Spectrum, name: str | None) -> tuple[Tensor, Tensor, Tensor]:
+def _spectral(
+    x: Tensor, spectrum: Spectrum, name: str | None = None, root: Root | None = None
+) -> tuple[Tensor, Tensor, Tensor]:
     """f(x), and the eigenvalues and eigenvectors of x."""
     with without_autocast(x.device):
         if not can_branch(x) or (x.requires_grad and torch.is_grad_enabled()):
-            return _MatrixFunction.apply(x, spectrum, name)
+            return _MatrixFunction.apply(x, spectrum, name, None if is_traced() else root)
         # On one small matrix, ``apply`` costs more than the mathematics.
-        return _MatrixFunction.forward(x, spectrum, name)
+        return _MatrixFunction.forward(x, spectrum, name, root)
 
 
-def matrix_function(x: Tensor, spectrum: Spectrum, name: str | None = None) -> Tensor:
+def matrix_function(
+    x: Tensor, spectrum: Spectrum, name: str | None = None, root: Root | None = None
+) -> Tensor:
     """f of the Hermitian part of x. With a ``name``, bad input raises an error that uses it."""
     if isinstance(spectrum, Exp) and series.applies(x):
         with without_autocast(x.device):
             result = series.exponential(_hermitian_part(x, spectrum, name))
         if result is not None:
             return result
-    return _spectral(x, spectrum, name)[0]
+    return _spectral(x, spectrum, name, root)[0]
+
+
+def _graded_root(x: Tensor) -> Tensor | None:
+    """Only where channels differ in scale does x hold its small eigenvalues to full accuracy."""
+    low, high = diagonal(x).aminmax(dim=-1)
+    return cholesky(hermitian(x.to(double_dtype(x.dtype)))) if (high > 1e3 * low).any() else None
 
 
 def _checked(x: Any, spectrum: Spectrum) -> Tensor:
     x = as_tensor(x, "x")
     require_square(x.shape, "x")
-    return matrix_function(x, spectrum, "x")
+    root = None if isinstance(spectrum, Exp) else functools.partial(_graded_root, x)
+    return matrix_function(x, spectrum, "x", root)
 
 
 def logm(x: Tensor) -> Tensor:
@@ -148,6 +169,6 @@ def floor_eigenvalues(x: Tensor, threshold: float) -> Tensor:
             return flat.view(x.shape)
         if 2 * len(low) <= len(flat):
             return flat.index_copy(0, low, matrix_function(flat[low], spectrum)).view(x.shape)
-    result, values, vectors = _spectral(x, spectrum, None)
+    result, values, vectors = _spectral(x, spectrum)
     remember(result, spectrum.value(values), vectors)
     return result

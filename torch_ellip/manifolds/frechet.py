@@ -10,22 +10,19 @@ from .._arrays import as_shares, as_tensor, broadcast_shapes, double_dtype, requ
 from ..errors import ConvergenceError, InputError, first
 from ..linalg.basics import (
     diagonal,
-    factor_logdet,
     hermitian,
-    identity_like,
     real_entries,
     sandwich,
-    trace,
     traceless,
     unpack_hermitian,
 )
 from ..linalg.defects import is_hermitian, rounding_tolerance
 from ..linalg.factor import checked_cholesky, nudge, unwhiten, whitener
 from ..linalg.functions import matrix_function
-from ..linalg.spectra import Log
+from ..linalg.spectra import Exp, Log
 from ..solver.collective import Ranks
 from ..solver.implicit import adjoint_of, refuse_transforms, root_offset
-from ..solver.loop import Progress, iterate, secant_length, take
+from ..solver.loop import Progress, either, iterate, secant_length, take
 
 
 class _Karcher(NamedTuple):
@@ -43,30 +40,31 @@ class _Karcher(NamedTuple):
     def average(self, matrices: Tensor) -> Tensor:
         return (matrices * self.share[..., None, None]).sum(1)
 
-    def evaluate(self, inverse: Tensor, tolerance: Any, memory: Any) -> Progress:
+    def start(self, inverse: Tensor, tolerance: Tensor) -> Progress:
         logarithms = self.logarithms(inverse)
+        # The Hessian's eigenvalues are h·coth h, h half a gap between log eigenvalues.
+        spread = real_entries(traceless(logarithms)).square().sum(-1) * self.share
+        half_gap = (spread.sum(-1) / (2 * inverse.shape[-1])).sqrt().clamp_min(1e-8)
         mean = self.average(logarithms)
-        shape = traceless(mean)
-        if memory is None:
-            # The Hessian's eigenvalues are h·coth h, h half a gap between log eigenvalues.
-            spread = real_entries(traceless(logarithms)).square().sum(-1) * self.share
-            half_gap = (spread.sum(-1) / (2 * mean.shape[-1])).sqrt().clamp_min(1e-8)
-            length = half_gap.tanh() / half_gap
-        else:
-            last, length, _ = memory
-            step = real_entries(last) * length.unsqueeze(-1)
-            length = secant_length(step, real_entries(last - shape), length).clamp_max(1)
         residual = vector_norm(real_entries(mean), dim=-1)
-        return Progress(inverse, residual, tolerance, (shape, length, trace(mean)))
+        return Progress(inverse, residual, tolerance, (mean, half_gap.tanh() / half_gap))
 
     def step(self, progress: Progress, count: int) -> Progress:
-        shape, length, total = progress.memory
-        # The scale is exact, and the shape moves by the second-order retraction.
-        half = shape * length[:, None, None] + identity_like(shape)
-        inverse = whitener(torch.baddbmm(identity_like(half), half, half, beta=0.5, alpha=0.5))
-        log_stretch = (total + factor_logdet(inverse)) / (-2 * shape.shape[-1])
-        inverse = inverse.bmm(progress.answer) * log_stretch.exp()[:, None, None]
-        return self.evaluate(inverse, progress.tolerance, progress.memory)
+        last, length = progress.memory
+        shape = traceless(last)
+        # The scale's step is exact.
+        move = torch.addcmul(last, shape, (length - 1)[:, None, None])
+        inverse = whitener(matrix_function(move, Exp())).bmm(progress.answer)
+        mean = self.average(self.logarithms(inverse))
+        residual = vector_norm(real_entries(mean), dim=-1)
+        fall = real_entries(shape - traceless(mean))
+        length = (length * secant_length(real_entries(shape), fall, 0.5)).clamp_max(1)
+        # A step that overshoots is undone, and the secant has then at least halved the next.
+        moved, undone = (inverse, residual, mean), (progress.answer, progress.residual, last)
+        inverse, residual, mean = either(
+            residual < progress.residual, lambda: moved, lambda: undone
+        )
+        return Progress(inverse, residual, progress.tolerance, (mean, length))
 
 
 def frechet_mean(points: Any, weights: Any, tol: float | None, max_iter: int) -> Tensor:
@@ -94,7 +92,7 @@ def frechet_mean(points: Any, weights: Any, tol: float | None, max_iter: int) ->
         amplification = (diagonal(wide) / pivots).amax(-1).reshape(-1, count) * fixed.share
         default = 1e-8 if points.dtype.to_real() == torch.float64 else 1e-5
         tolerance = (amplification.sum(-1) * p * 1e-15).clamp_min(default if tol is None else tol)
-        outcome = iterate(fixed, fixed.evaluate(start, tolerance, None), max_iter)
+        outcome = iterate(fixed, fixed.start(start, tolerance), max_iter)
     if not outcome.converged.all():
         raise ConvergenceError(
             f"The Fréchet mean of {first('points', ~outcome.converged.view(batch))} did not "

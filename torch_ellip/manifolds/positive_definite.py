@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .._arrays import double_dtype
 from .._geoopt import ManifoldTensor, size2shape
 from ..linalg.basics import (
     add_identity,
@@ -18,8 +19,15 @@ from ..linalg.basics import (
     traceless,
 )
 from ..linalg.defects import is_hermitian
-from ..linalg.eigen import eigvalsh
-from ..linalg.factor import checked_cholesky, cholesky, failed, invert_lower, refuse_failures
+from ..linalg.eigen import eigvalsh, is_spread, refined
+from ..linalg.factor import (
+    checked_cholesky,
+    cholesky,
+    failed,
+    invert_lower,
+    refuse_failures,
+    whitener,
+)
 from ..linalg.functions import floor_eigenvalues, matrix_function
 from ..linalg.spectra import Exp, Log, Power, Spectrum
 from .base import BaseManifold, Verdict, verdict
@@ -34,6 +42,12 @@ def _matrix_axes(value: Tensor, keepdim: bool) -> Tensor:
 
 def _color(factor: Tensor, whitened: Tensor) -> Tensor:
     return hermitian(congruence(factor, whitened))
+
+
+def _root(x: Tensor, y: Tensor) -> Tensor:
+    """A factor of y as seen from x, whose condition can be the product of theirs."""
+    x, y = (hermitian(point.to(double_dtype(point.dtype))) for point in (x, y))
+    return whitener(x) @ cholesky(y)
 
 
 class PositiveDefinite(BaseManifold):
@@ -115,33 +129,36 @@ class PositiveDefinite(BaseManifold):
         factor, inverse = self._frame(x)
         return self._onto(_color(factor, matrix_function(congruence(inverse, u), Exp())))
 
-    def _relative(self, inverse: Tensor, y: Tensor, spectrum: Spectrum) -> Tensor:
-        """A function of y as seen from the point with this whitener."""
-        result = matrix_function(congruence(inverse, y), spectrum)
+    def _relative(self, x: Tensor, inverse: Tensor, y: Tensor, spectrum: Spectrum) -> Tensor:
+        """A function of y as seen from x, which has this whitener."""
+        result = matrix_function(congruence(inverse, y), spectrum, root=lambda: _root(x, y))
         refuse_failures(y, result, "y (relative to x)")
         return result
 
     def logmap(self, x: Tensor, y: Tensor) -> Tensor:
         factor, inverse = self._frame(x)
-        return _color(factor, self._relative(inverse, y, Log()))
+        return _color(factor, self._relative(x, inverse, y, Log()))
 
     def transp(self, x: Tensor, y: Tensor, v: Tensor) -> Tensor:
         """Parallel transport along the geodesic: e·v·eᴴ with e = (y·x⁻¹)^½."""
         factor, inverse = self._frame(x)
-        return _color(factor @ self._relative(inverse, y, Power(0.5)) @ inverse, v)
+        return _color(factor @ self._relative(x, inverse, y, Power(0.5)) @ inverse, v)
 
     def geodesic(self, t: float | Tensor, x: Tensor, y: Tensor) -> Tensor:
         if isinstance(t, Tensor):
             return super().geodesic(t, x, y)
         factor, inverse = self._frame(x)
-        return self._onto(_color(factor, self._relative(inverse, y, Power(float(t)))))
+        return self._onto(_color(factor, self._relative(x, inverse, y, Power(float(t)))))
 
     def dist2(self, x: Tensor, y: Tensor, *, keepdim: bool = False) -> Tensor:
         _, inverse = self._frame(x)
         if torch.is_grad_enabled() and (x.requires_grad or y.requires_grad):
-            logarithm = self._relative(inverse, y, Log())
+            logarithm = self._relative(x, inverse, y, Log())
         else:
-            logarithm = torch.diag_embed(eigvalsh(hermitian(congruence(inverse, y))).log())
+            values = eigvalsh(hermitian(congruence(inverse, y)))
+            if is_spread(values):
+                values, _ = refined(values, None, _root(x, y))
+            logarithm = torch.diag_embed(values.log())
             refuse_failures(y, logarithm, "y (relative to x)")
         # Equal points are at distance 0 exactly, or rounding would give their gradient a direction.
         equal = real_entries(x - y).detach().abs().amax(-1) == 0

@@ -13,6 +13,8 @@ from .conjugate_gradient import RULES, Search, Space, Vector, advance, aim
 
 _FLAT = ComplexEuclidean()
 _SHARED = ("rule", "max_iter", "tol", "restart")
+# Steps in a row that move nothing beyond rounding, after which the search ends.
+_IDLE_STEPS = 3
 
 
 class RiemannianCG(torch.optim.Optimizer):
@@ -26,7 +28,8 @@ class RiemannianCG(torch.optim.Optimizer):
         lr: the relative step size of a group. The line search sets the overall size.
         rule: "hestenes-stiefel", "polak-ribiere" or "fletcher-reeves".
         max_iter: iterations per call of ``step``.
-        tol: stop when the gradient's norm has fallen by this factor; by default, to rounding.
+        tol: stop when the gradient's norm has fallen by this factor since the first step. By
+            default the search goes on until rounding stops it.
         restart: also restart every so many iterations.
     """
 
@@ -79,16 +82,19 @@ class RiemannianCG(torch.optim.Optimizer):
 
         settings, memory = self.param_groups[0], self.state[params[0]]
         search = self._resume(space, params, first_loss)
-        rounding = max(torch.finfo(param.dtype).eps for param in params)
-        tol = rounding if settings["tol"] is None else settings["tol"]
+        tol = settings["tol"] or 0.0
         enough = tol**2 * memory.setdefault("first_norm2", float(search.gradient_norm2))
         count = memory.get("iterations", 0)
-        last = count + settings["max_iter"]
+        last, idle = count + settings["max_iter"], 0
         try:
             while count < last and search.gradient_norm2 > enough and not search.stalled:
                 restart = settings["restart"] is not None and (count + 1) % settings["restart"] == 0
+                before = search.point
                 search, accepted = advance(space, objective, search, settings["rule"], restart)
-                count += int(accepted)
+                if accepted:
+                    count, idle = count + 1, idle + 1 if _same(before, search.point) else 0
+                if idle == _IDLE_STEPS:
+                    break
         finally:
             _assign(params, search.point)
         for param, direction in zip(params, search.direction):
@@ -124,6 +130,10 @@ class RiemannianCG(torch.optim.Optimizer):
         )
         curvature, noise = loss.new_tensor([memory.get("curvature", 0.0), noise * same])
         return aim(space, point, loss, gradient, direction, curvature, noise, norm2)
+
+
+def _same(before: Vector, after: Vector) -> bool:
+    return all(torch.allclose(x, y, 4 * torch.finfo(x.dtype).eps, 0) for x, y in zip(before, after))
 
 
 def _assign(params: Vector, point: Vector) -> None:

@@ -1,6 +1,7 @@
 """Why a problem failed, and how that is reported."""
 
 import enum
+import math
 
 import torch
 from torch import Tensor
@@ -48,11 +49,12 @@ _MESSAGES = {
     Status.OUT_OF_RANGE: "The estimate for {problem} overflows or underflows its dtype. Rescale "
     "the data, or use float64.",
     Status.DEGENERATE: "The estimate for {problem} degenerates to a singular matrix: too many "
-    "samples lie in one subspace, or there are too few for this family. Remove repeated samples, "
-    "add samples, or pass shrinkage.",
-    Status.NOT_CONVERGED: "The fit of {problem} did not converge: the residual is {residual:.3g} "
-    "after {iterations} iterations. Raise max_iter or tol. If too many samples lie in one "
-    "subspace or at one point there is no solution: remove them, or pass shrinkage.",
+    "samples lie in one subspace or at one point, or there are too few for this family. Remove "
+    "repeated samples (padding, a flat stretch), add samples, or choose lighter tails. For a "
+    "subspace, pass shrinkage.",
+    Status.NOT_CONVERGED: "The fit of {problem} did not converge: {progress} after {iterations} "
+    "iterations. Raise max_iter or tol, or pass init. If too many samples lie in one subspace or "
+    "at one point there is no solution: remove them, or for a subspace pass shrinkage.",
 }
 
 # A verdict packs a status, a rank and a detail (a sample's index, a count) into one integer, so
@@ -76,14 +78,29 @@ def status_of(verdicts: Tensor) -> Tensor:
 
 
 def failure(
-    packed: int, name: str, index: tuple[int, ...], p: int, ranks: Ranks, **figures: float
+    packed: int,
+    name: str,
+    index: tuple[int, ...],
+    p: int,
+    ranks: Ranks,
+    maskable: bool = False,
+    **figures: float,
 ) -> EllipError:
     status = Status(packed >> _STATUS_SHIFT)
     rank, detail = divmod(packed % (1 << _STATUS_SHIFT), 1 << _RANK_SHIFT)
     sample = subscript(name, (*index, detail)) + (f" on rank {rank}" if ranks.size > 1 else "")
-    message = _MESSAGES[status].format(
-        sample=sample, problem=subscript(name, index), detail=detail, p=p, **figures
+    residual = figures.get("residual", math.nan)
+    progress = (
+        "it made no more progress" if math.isnan(residual) else f"the residual is {residual:.3g}"
     )
-    if index:
+    message = _MESSAGES[status].format(
+        sample=sample,
+        problem=subscript(name, index),
+        detail=detail,
+        p=p,
+        progress=progress,
+        **figures,
+    )
+    if maskable:
         message += ' on_failure="mask" returns the other problems.'
     return (ConvergenceError if status == Status.NOT_CONVERGED else InputError)(message)

@@ -46,7 +46,7 @@ def either(flags: Tensor, if_true: Callable[[], Any], if_false: Callable[[], Any
 
 
 class Progress(NamedTuple):
-    """``residual`` is an estimate of the relative error. NaN abandons a problem."""
+    """``residual`` estimates the relative error. A NaN there or in ``tolerance`` gives up."""
 
     answer: Any
     residual: Tensor
@@ -114,7 +114,7 @@ def iterate(
     return outcome._replace(history=torch.stack(history, -1)) if keep_history else outcome
 
 
-def secant_length(step: Tensor, change: Tensor, fallback: Tensor) -> Tensor:
+def secant_length(step: Tensor, change: Tensor, fallback: Tensor | float) -> Tensor:
     """The Barzilai-Borwein step length, from the last step and the fall in the residual."""
     length = torch.linalg.vecdot(step, change) / torch.linalg.vecdot(change, change)
     return torch.where(length > 0, length, fallback)
