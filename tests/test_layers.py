@@ -166,7 +166,7 @@ def test_network_does_not_depend_on_units(single):
         torch.manual_seed(1)
         model = nn.SPDNet([6, 4, 3], 2, dtype=single)
         model(x * scale).square().sum().backward()
-        found.append(torch.cat([model.eval()(x * scale).flatten(), *model.features[0].weight.grad]))
+        found.append(torch.cat([model.eval()(x * scale).flatten(), *model.features[1].weight.grad]))
     assert_close(torch.stack(found[1:]), found[0].expand(2, -1), 1e-3)
 
 

@@ -8,16 +8,26 @@ import scipy.special
 import torch
 from torch import Tensor
 
-from ._arrays import as_companion, as_tensor, broadcast_shapes, double_dtype, require_square
+from ._arrays import (
+    as_array,
+    as_companion,
+    as_tensor,
+    broadcast_shapes,
+    double_dtype,
+    require_square,
+    stored_dtype,
+)
 from .distributions import EllipticalWishart
 from .distributions.constraints import factorize
 from .distributions.densities import bartlett_shapes
-from .errors import InputError, require_choice
+from .errors import InputError, first, require_choice
 from .estimators import WishartFit, fit_wishart
+from .estimators.matrix_checks import matrix_statuses
 from .families import DensityGenerator, Gaussian
 from .families.base import Parameter, require_density
 from .linalg.basics import factor_logdet, field_size, real_entries, trace, traceless
-from .linalg.factor import cholesky, require_finite, whitener
+from .linalg.defects import rounding_tolerance
+from .linalg.factor import cholesky, whitener
 from .linalg.functions import matrix_function
 from .linalg.spectra import Log
 from .manifolds.wishart import relative_fisher_weights
@@ -98,7 +108,9 @@ class ConfidenceRegion(NamedTuple):
             as_companion(center, "center", fitted.dtype, fitted.device), "center", True
         )
         relative = whitener(fitted) @ factor
-        logarithm = matrix_function(relative @ relative.mH, Log())
+        masked = fitted.isnan()[..., :1, :1]
+        relative = torch.where(masked, factor, relative)
+        logarithm = matrix_function(relative @ relative.mH, Log()).masked_fill(masked, math.nan)
         shape, scale = _information(self.fit)
         spread = real_entries(traceless(logarithm)).square().sum(-1)
         return shape * spread + scale * trace(logarithm).square() / fitted.shape[-1]
@@ -120,13 +132,19 @@ def confidence_region(fit: WishartFit, level: float = 0.95) -> ConfidenceRegion:
 
 def _forms(S: Any, fit: WishartFit) -> tuple[Tensor, Tensor, Tensor]:
     """The matrices with K first, their q, and log det Σ."""
-    center = fit.center.to(double_dtype(fit.center.dtype))
-    S = as_companion(S, "S", center.dtype, center.device)
+    center, given = fit.center.to(double_dtype(fit.center.dtype)), as_array(S, "S")
+    S = as_companion(given, "S", center.dtype, center.device)
     if S.ndim < 3 or S.shape[-2:] != center.shape[-2:]:
         p = center.shape[-1]
         raise InputError(f"S must have shape (..., K, {p}, {p}); got {tuple(S.shape)}.")
-    require_finite(S, "S")
     batch = broadcast_shapes(S=S.shape[:-3], fit=center.shape[:-2])
+    statuses = matrix_statuses(S.detach(), rounding_tolerance(stored_dtype(given)))
+    statuses = statuses * fit.converged.unsqueeze(-1)
+    if statuses.any():
+        raise InputError(
+            f"{first('S', statuses)} holds NaN or infinity, or is not a Hermitian positive "
+            "semidefinite matrix. Remove or repair it."
+        )
     S = S.expand(*batch, *S.shape[-3:]).movedim(-3, 0)
     inverse = whitener(center)
     traces = torch.einsum("k...i,...i->k...", real_entries(S), real_entries(inverse.mH @ inverse))
@@ -147,21 +165,20 @@ def _shape_survival(statistic: Tensor, n: Tensor, p: int, c: int) -> Tensor:
 
 
 @torch.no_grad()
-def tail_probabilities(S: Any, fit: WishartFit) -> tuple[Tensor, Tensor | None]:
+def tail_probabilities(S: Any, fit: WishartFit) -> tuple[Tensor, Tensor]:
     """For each matrix ``(..., K)``, the chance of a larger size, and of a shape farther from Σ's.
 
-    Under the fitted law the two are independent and uniform. The second is None where matrices
-    have no shape to judge: p = 1, or n ≤ p − 1.
+    Under the fitted law the two are independent and uniform. The second is NaN where matrices
+    have no shape to judge: p = 1, or n ≤ p − 1. Both are NaN for a masked problem.
     """
     family = _family(fit)
     S, q, logdet = _forms(S, fit)
     c, p, n = field_size(S), S.shape[-1], fit.n.double()
     size = family.law(c * n * p).survival(q.clamp_min(0)).movedim(0, -1)
-    if p == 1 or (n <= p - 1).any():
-        return size, None
     own = factor_logdet(cholesky(S)).nan_to_num(-math.inf)
     statistic = p * (q / (c * p)).clamp_min(1e-300).log() + logdet - own
-    return size, _shape_survival(statistic, n, p, c).movedim(0, -1)
+    shape = _shape_survival(statistic, n, p, c).masked_fill((n <= p - 1) | (p == 1), math.nan)
+    return size, shape.movedim(0, -1)
 
 
 def outlier_p_values(S: Any, fit: WishartFit) -> Tensor:
@@ -172,18 +189,14 @@ def outlier_p_values(S: Any, fit: WishartFit) -> Tensor:
     """
     size, shape = tail_probabilities(S, fit)
     two_sided = 2 * torch.minimum(size, 1 - size)
-    least = two_sided if shape is None else torch.minimum(two_sided, shape)
-    return least if shape is None else least * (2 - least)
+    least = torch.minimum(two_sided, shape)
+    return torch.where(shape.isnan(), two_sided, least * (2 - least))
 
 
 def _anderson_darling(S: Tensor, fit: WishartFit) -> Tensor:
-    total = fit.center.real.new_zeros((), dtype=torch.float64)
-    for tail in tail_probabilities(S, fit):
-        if tail is not None:
-            u = tail.sort(-1).values.clamp(1e-15, 1 - 1e-15)
-            odd = 2 * torch.arange(u.shape[-1], device=u.device) + 1
-            total = total - u.shape[-1] - (odd * (u.log() + (-u.flip(-1)).log1p())).mean(-1)
-    return total
+    u = torch.stack(tail_probabilities(S, fit)).sort(-1).values.clamp(1e-15, 1 - 1e-15)
+    odd = 2 * torch.arange(u.shape[-1], device=u.device) + 1
+    return (-u.shape[-1] - (odd * (u.log() + (-u.flip(-1)).log1p())).mean(-1)).nansum(0)
 
 
 @torch.no_grad()
@@ -198,6 +211,11 @@ def goodness_of_fit(S: Any, fit: WishartFit, resamples: int = 199) -> TestResult
     count = S.shape[-3]
     if resamples < 1 or ((fit.count - count).abs() > 1e-3 * count).any():
         raise InputError("This needs resamples ≥ 1, and the matrices of an unweighted fit.")
+    if (unusable := ~fit.converged | (fit.n <= S.shape[-1] - 1)).any():
+        raise InputError(
+            f"{first('fit', unusable)} failed, or has n ≤ p − 1, so it has no law to simulate. "
+            "Test the other problems alone."
+        )
     center = fit.center.to(double_dtype(fit.center.dtype))
     law = EllipticalWishart(fit.n, center, _family(fit))
     family = law.family.replace(**{name: None for name in fit.estimated if name != "n"})
@@ -207,7 +225,7 @@ def goodness_of_fit(S: Any, fit: WishartFit, resamples: int = 199) -> TestResult
     for done in range(0, resamples, size):
         draws = law.sample((min(size, resamples - done), count)).movedim(1, -3)
         refit = fit_wishart(draws, n, family, shrinkage=fit.shrinkage, tol=1e-5, on_failure="mask")
-        larger += (_anderson_darling(draws, refit) >= statistic).sum(0)
+        larger += (refit.converged & (_anderson_darling(draws, refit) >= statistic)).sum(0)
         usable += refit.converged.sum(0)
     return TestResult(statistic, larger / usable)
 

@@ -24,7 +24,7 @@ def quantiles(S: Any, fit: WishartFit, ax: Axes | None = None) -> Axes:
     """Observed against fitted quantiles of the matrices' sizes and shapes, as normal scores."""
     ax = _axes(fit, ax)
     for tail, label in zip(tail_probabilities(S, fit), ("size", "shape")):
-        if tail is not None:
+        if not tail.isnan().all():
             observed = np.sort(
                 -scipy.special.ndtri(tail.numpy(force=True).clip(1e-15, 1 - 1e-15)), None
             )

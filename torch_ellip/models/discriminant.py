@@ -9,7 +9,7 @@ from .._arrays import as_array, as_shares, as_tensor
 from ..errors import InputError
 from ..families import DensityGenerator, StudentT
 from ..families.base import above, require_density
-from ..linalg.basics import congruence, hermitian
+from ..linalg.basics import congruence, frobenius_inner, hermitian
 from ..linalg.eigen import eigh
 from ..linalg.factor import cholesky, invert_lower
 from ..manifolds.frechet import frechet_mean
@@ -25,6 +25,10 @@ from .subspace import (
 
 _LEVELS = (0.0, 1.0, 2.0, 3.0)
 _FOLDS = 8
+# A Gaussian's standard deviation over its median absolute deviation.
+_DEVIATION = 1.4826
+# The logarithm of the least excess power that makes a matrix an artefact.
+_LEAST_ARTEFACT = 1.5
 # The tolerance of the centres about which n and the family are estimated.
 _ROUGH = 0.02
 
@@ -70,7 +74,7 @@ def denoised(centers: Tensor, levels: Tensor) -> Tensor:
     logs = values.log()
     middle = logs.quantile(0.5, -1, keepdim=True)
     deviation = logs - middle
-    noise = 1.4826 * deviation.abs().quantile(0.5, -1, keepdim=True)
+    noise = _DEVIATION * deviation.abs().quantile(0.5, -1, keepdim=True)
     cut = (levels.view(-1, *[1] * logs.ndim) * noise).square()
     kept = deviation * (1 - cut / (deviation.square() + cut).clamp_min(1e-300))
     root = (factor @ vectors) * ((middle + kept) / 2).exp().unsqueeze(-2)
@@ -96,6 +100,21 @@ def _calibrate(scores: Tensor, labels: Tensor, share: Tensor) -> tuple[Tensor, T
         loss, best = losses.min(0)
         middle, radius = trials.gather(0, best[None])[0], radius / 3
     return middle.exp(), loss
+
+
+def _artefacts(covariances: Tensor, present: Tensor) -> Tensor:
+    """The members ``(classes, K, p, p)`` whose shape is grossly unlike their class's.
+
+    A t-Wishart centre resists any size, but one huge source in a share 1/p of the matrices breaks
+    it. Such a source barely moves the harmonic mean, against which each matrix is measured here.
+    """
+    precisions, logdets = precisions_and_logdets(covariances)
+    sizes = (logdets - logdets[:, :1]) / covariances.shape[-1]
+    harmonic = (precisions * (sizes.exp() * present)[..., None, None]).sum(1, keepdim=True)
+    logs = (frobenius_inner(harmonic, covariances).log() - sizes).masked_fill(~present, torch.nan)
+    excess = logs - logs.nanmedian(1, keepdim=True).values
+    noise = _DEVIATION * excess.abs().nanmedian(1, keepdim=True).values
+    return excess > (6 * noise).clamp_min(_LEAST_ARTEFACT)
 
 
 def _class_fit(
@@ -126,8 +145,7 @@ def _held_out_scores(
     Each fold is a run of consecutive members of every class, so that it feels drift in time.
     """
     counts = present.sum(-1, keepdim=True)
-    position = torch.arange(members.shape[1], device=members.device)
-    fold = (position * _FOLDS // counts).masked_fill(~present | (counts < 2), -1)
+    fold = ((present.cumsum(-1) - 1) * _FOLDS // counts).masked_fill(~present | (counts < 2), -1)
     folds = fold[fold >= 0].unique()
     remaining = fold != folds[:, None, None]
     mass = (training.share[members] * present * remaining).sum(-1, keepdim=True)
@@ -156,7 +174,7 @@ def fit_discriminant(
     denoising: float | str = "auto",
     calibrate: bool = True,
 ) -> Discriminant:
-    """Fit one elliptical Wishart centre to each class.
+    """Fit one elliptical Wishart centre to each class, leaving out gross artefacts.
 
     Args:
         X: sample covariances ``(N, p, p)``, in any units and of any rank.
@@ -190,6 +208,13 @@ def fit_discriminant(
     offsets = (counts.cumsum(0) - counts).unsqueeze(-1)
     members = labels.argsort(stable=True)[(offsets + position) * present]
 
+    if priors is None:
+        priors = share.new_zeros(classes).index_add_(0, labels, share)
+    priors = as_shares(priors, classes, share.device, "priors")
+    artefacts = _artefacts(training.covariances[members], present)
+    share = share.index_fill(0, members[artefacts], 0)
+    training, present = training._replace(share=share), present & ~artefacts
+
     if n is None or family.unknowns():
         rough, _ = _class_fit(training, members, present, p, StudentT(p * p / 4), _ROUGH)
         everyone = torch.arange(len(labels), device=share.device)
@@ -198,16 +223,13 @@ def fit_discriminant(
 
     levels = share.new_tensor(_LEVELS if denoising == "auto" else [denoising])
     best, temperature = 0, 1.0
-    if (calibrate or len(levels) > 1) and counts.max() > 1:
+    if (calibrate or len(levels) > 1) and present.sum(-1).max() > 1:
         scores, rows = _held_out_scores(training, members, present, weights, levels, n, family)
         temperatures, losses = _calibrate(scores, labels[rows], share[rows])
         best = int(losses.argmin())
         temperature = float(temperatures[best]) if calibrate else 1.0
     if levels[best] > 0:
         centers = denoised(centers, levels[best : best + 1])[0]
-    if priors is None:
-        priors = share.new_zeros(classes).index_add_(0, labels, share)
-    priors = as_shares(priors, classes, share.device, "priors")
     return Discriminant(
         X.shape[-1], training.channels, centers, n, family, priors, temperature, float(levels[best])
     )

@@ -23,6 +23,8 @@ from .subspace import Training, checked_covariances, on_channels, prepare_traini
 _SEARCH_SIZE = 500
 _SEARCH_STEPS = 15
 _MAX_ROUNDS = 8
+# A cluster of no more matrices than this is taken for outliers.
+_LARGEST_STRAY = 2
 
 
 class Mixture(NamedTuple):
@@ -73,8 +75,9 @@ class Mixture(NamedTuple):
         return value + c * self.n / 2 * logdets + constant
 
     def bic(self, X: Any) -> float:
-        """The Bayesian information criterion; lower is better."""
+        """The Bayesian information criterion; lower is better. Singular matrices take no part."""
         scores = self.score_samples(X)
+        scores = scores[scores.isfinite()]
         return float(self.n_parameters * math.log(len(scores)) - 2 * scores.sum())
 
 
@@ -96,6 +99,13 @@ class _Expectation(NamedTuple):
 
     def select(self, index: Tensor) -> Self:
         return self
+
+    def unit(self) -> Tensor:
+        """A centre over its typical matrix, which is not 1 for a Kotz family with a given r."""
+        d = self.share.new_full(
+            (), field_size(self.covariances) * self.covariances.shape[-1] * self.n
+        )
+        return d / self.family.typical(d)
 
     def assign(self, centers: Tensor, log_proportions: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """Forms and memberships ``(restarts, components, N)``, and each matrix's log-likelihood."""
@@ -142,7 +152,7 @@ class _Expectation(NamedTuple):
             surprise = likelihoods + d / (2 * p) * factor_logdet(cholesky(self.covariances))
             worst = surprise.topk(centers.shape[1], largest=False).indices
             seeds = self.covariances[worst.gather(1, (lost.cumsum(1) - 1).clamp_min(0))]
-            centers = torch.where(lost[..., None, None], seeds, centers)
+            centers = torch.where(lost[..., None, None], seeds * self.unit(), centers)
             mass = mass.masked_fill(lost.unsqueeze(-1), 1 / centers.shape[1])
         if not self.hard:
             log_proportions = mass.squeeze(-1).log().log_softmax(-1)
@@ -182,14 +192,30 @@ def _shared(
     components: _Components,
     n: Any,
     family: Any,
-) -> _Expectation:
+) -> tuple[_Expectation, _Components]:
     """Estimate the unknown parameters, from the memberships under the best restart."""
     centers, log_proportions, _ = _best(components)
     members = step.assign(centers, log_proportions)[1][0]
     component, row = (members > 1e-3).nonzero(as_tuple=True)
     share = members[component, row] * step.share[row]
     n, family = training.shared_parameters(rows[row], centers[0, component], share, n, family)
-    return step._replace(n=n, family=family)
+    new = step._replace(n=n, family=family)
+    return new, components._replace(centers=components.centers * (new.unit() / step.unit()))
+
+
+def _starts(step: _Expectation, shape: tuple[int, int], generator: Any) -> _Components:
+    """Hard clusters from k-means++ seeds, sought again without any outlier that took a cluster."""
+    uniform = step.share.new_full(shape, -math.log(shape[1]))
+    for _ in range(_MAX_ROUNDS):
+        seeds = _seeds(step.covariances, step.share, shape, generator)
+        components = step.run(_Components(seeds, uniform, uniform[:, 0]), _SEARCH_STEPS).answer
+        members = step.assign(*_best(components)[:2])[1][0]
+        kept = members[members.sum(-1) > _LARGEST_STRAY].sum(0) > 0
+        if kept.all() or kept.sum() < 4 * _LARGEST_STRAY * shape[1]:
+            break
+        share = step.share[kept]
+        step = step._replace(covariances=step.covariances[kept], share=share / share.sum())
+    return components
 
 
 @torch.no_grad()
@@ -235,14 +261,14 @@ def fit_mixture(
     rows = rows[: _SEARCH_SIZE * max(n_components, 8)].to(training.share.device)
     subset, share = training.covariances[rows], training.share[rows] / training.share[rows].sum()
 
-    seeds = _seeds(subset, share, (n_init, n_components), generator)
-    uniform = share.new_full((n_init, n_components), -math.log(n_components))
     step = _Expectation(subset, share, float(p), StudentT(p * p), True, tol)
-    components = step.run(_Components(seeds, uniform, uniform[:, 0]), _SEARCH_STEPS).answer
-    step = _shared(training, rows, step, components, n, family)._replace(hard=hard)
+    components = _starts(step, (n_init, n_components), generator)
+    step, components = _shared(training, rows, step, components, n, family)
+    step = step._replace(hard=hard)
     components = _best(step.run(components, _SEARCH_STEPS).answer)
     for _ in range(_MAX_ROUNDS):
-        last, step = step.n, _shared(training, rows, step, components, n, family)
+        last = step.n
+        step, components = _shared(training, rows, step, components, n, family)
         components = step.run(components, max_iter).answer
         if abs(step.n / last - 1) < 0.005:
             break

@@ -6,10 +6,9 @@ import torch
 from torch import Tensor
 
 from ..distributions.constraints import require_finite_vectors
-from ..estimators import fit_compound_gaussian
 from ..estimators.any_rank import signal_covariance
 from ..families import Family, Gaussian
-from ..linalg.basics import congruence, hermitian, trace
+from ..linalg.basics import congruence, exactly_centred, hermitian, trace
 from ..linalg.defects import independent_channels
 
 
@@ -27,14 +26,12 @@ def trial_covariances(
     mixing = None
     if len(signals) and not isinstance(shrinkage, str) and shrinkage == 0:
         wide = signals.to(torch.promote_types(signals.dtype, torch.float64))
-        plain = signal_covariance(wide, Gaussian(), location, 0.0)
+        wide = wide if location == 0 else exactly_centred(wide, -1)
+        plain = signal_covariance(wide, Gaussian(), 0, 0.0)
         pooled = (plain / trace(plain).clamp_min(1e-300)[:, None, None]).sum(0)
         channels = independent_channels(pooled, signals.dtype)
         if 0 < len(channels) < len(pooled) < signals.shape[-1]:
             mixing = torch.linalg.solve(pooled[channels][:, channels], pooled[channels]).mH
             signals = signals[:, channels]
-    if family is None:
-        result = fit_compound_gaussian(signals.mT, shrinkage=shrinkage).scaled_scatter()
-    else:
-        result = signal_covariance(signals, family, location, shrinkage)
+    result = signal_covariance(signals, family, location, shrinkage, "X")
     return result if mixing is None else hermitian(congruence(mixing.to(result.dtype), result))

@@ -1,5 +1,6 @@
 """Sample covariances as a model takes them: checked, and reduced to independent channels."""
 
+import math
 from typing import Any, NamedTuple
 
 import torch
@@ -7,12 +8,11 @@ from torch import Tensor
 
 from .._arrays import as_array, as_shares, device_of, require_square
 from ..errors import InputError
-from ..estimators import fit_wishart
 from ..estimators.matrix_samples import MatrixSamples
 from ..estimators.problem import Settings
 from ..estimators.wishart import WishartJob
 from ..families import DensityGenerator, StudentT
-from ..linalg.basics import congruence, factor_logdet, hermitian, shrink, trace
+from ..linalg.basics import congruence, factor_logdet, field_size, hermitian, shrink, trace
 from ..linalg.defects import independent_channels, rank
 from ..linalg.factor import cholesky, failed, invert_lower
 from ..solver.collective import Ranks
@@ -86,15 +86,24 @@ class Training(NamedTuple):
         if n is not None and not family.unknowns():
             return n, family
         whitened = hermitian(congruence(invert_lower(cholesky(centers)), self.covariances[rows]))
-        p = whitened.shape[-1]
         if n is None:
-            share = share * self.regular[rows]
-            spread = p * (trace(whitened) / p).log() - factor_logdet(cholesky(whitened))
-            if not (spread * share).sum() > 1e-6 * share.sum():
-                # One channel, or one matrix to a centre: the shapes say nothing about n.
-                n = float(p + 1)
+            regular = self.regular[rows]
+            n = _from_sizes(whitened, share * regular)
+            if n is None and not regular.all():
+                # Singular matrices say nothing about n, but the tails must account for them.
+                n = float(trusted_fit(whitened, n, family, share * regular, PARAMETER_TOLERANCE).n)
         fit = trusted_fit(whitened, n, family, share, PARAMETER_TOLERANCE)
         return float(fit.n), fit.family.map(float)
+
+
+def _from_sizes(whitened: Tensor, share: Tensor) -> float | None:
+    """n from the spread of sizes, if shapes do not vary: one channel, or one matrix a centre."""
+    p, sizes, share = whitened.shape[-1], trace(whitened).log(), share / share.sum()
+    spread = p * (sizes - math.log(p)) - factor_logdet(cholesky(whitened))
+    if spread @ share > 1e-6:
+        return None
+    variance = float((sizes - sizes @ share).square() @ share)
+    return max(p + 1.0, 2 / (variance * field_size(whitened) * p) if variance > 1e-6 else 0)
 
 
 def prepare_training(X: Any, sample_weight: Any, groups: int) -> Training:
@@ -123,9 +132,14 @@ def prepare_training(X: Any, sample_weight: Any, groups: int) -> Training:
 
     ranks = rank(reduced, dtype).clamp_min(1)
     p, typical = len(channels), int(ranks.median())
+    regular = regular & (ranks == p)
     # Shrinking toward the pooled centre, and not the identity, keeps the model affine invariant.
-    factor = cholesky(fit_wishart(reduced, p, StudentT(p * p / 4), sample_weight=share).center)
+    pooled = share * regular if typical == p and regular.any() else share
+    factor = cholesky(trusted_fit(reduced, p, StudentT(p * p / 4), pooled, CENTER_TOLERANCE).center)
     amount = min(0.5, max(1e-4, (p * groups / (typical * len(share))) ** 2))
-    whitened = shrink(congruence(invert_lower(factor), reduced), share.new_full((), amount))
-    lifted = hermitian(congruence(factor, whitened))
-    return Training(lifted, share, kept, channels, ranks == p, typical)
+    whitened = shrink(
+        congruence(invert_lower(factor), reduced), amount * (~regular).to(share.dtype)
+    )
+    return Training(
+        hermitian(congruence(factor, whitened)), share, kept, channels, regular, typical
+    )

@@ -81,10 +81,12 @@ class FamilyLayer(Layer):
 
     @property
     def family(self) -> Any:
-        known = self._family.parameters()
-        return self._family.replace(
-            **{k: getattr(self, f"family_{k}", v) for k, v in known.items()}
-        )
+        values = {k: getattr(self, f"family_{k}", v) for k, v in self._family.parameters().items()}
+        for name in self._family.positive_names:
+            # A plain optimizer can step across 0.
+            if isinstance(values[name], Tensor):
+                values[name] = values[name].abs()
+        return self._family.replace(**values)
 
 
 class WishartLayer(FamilyLayer):

@@ -35,7 +35,8 @@ class BiMap(Layer):
 
     @torch.no_grad()
     def reset_parameters(self) -> None:
-        self.weight.copy_(Stiefel().projx(torch.randn_like(self.weight)))
+        dtype = torch.promote_types(self.weight.dtype, torch.float32)
+        self.weight.copy_(Stiefel().projx(torch.randn_like(self.weight, dtype=dtype)))
 
     def forward(self, x: Tensor) -> Tensor:
         x, weight = promoted(as_matrices(x, self.p_in), self.weight)

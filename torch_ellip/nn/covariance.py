@@ -45,9 +45,10 @@ class Covariance(FamilyLayer):
         x = as_tensor(x, "input")
         if x.ndim < 2 or not x.shape[-1]:
             raise InputError(f"input must be (..., channels, times); got {tuple(x.shape)}.")
-        amount = (
-            self.shrinkage.clamp(0, 1) if isinstance(self.shrinkage, Tensor) else self.shrinkage
-        )
+        amount = self.shrinkage
+        if isinstance(amount, Tensor):
+            # A learned amount is reflected at 0 and 1: beyond a clamp it would have no gradient.
+            amount = torch.where(amount % 2 > 1, 2 - amount % 2, amount % 2)
         with without_autocast(x.device):
             return signal_covariance(x, self.family, self.location, amount)
 

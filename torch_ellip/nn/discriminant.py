@@ -8,10 +8,11 @@ from torch import Tensor
 from .._arrays import without_autocast
 from ..families import DensityGenerator
 from ..families.base import require_density
-from ..linalg.basics import diagonal, hermitian
+from ..linalg.basics import hermitian
 from ..manifolds import PositiveDefinite
 from ..models.scores import class_scores
-from .base import WishartLayer, as_matrices, promoted
+from .base import WishartLayer, promoted
+from .channel_scale import ChannelScale
 
 _INITIAL_SPREAD = 0.02
 
@@ -20,7 +21,7 @@ class WishartDiscriminant(WishartLayer):
     """``(..., p, p)`` to logits ``(..., n_classes)``: log-likelihoods under learned centres.
 
     Log-likelihoods grow with n and would saturate a softmax, so they are divided by c·n/2 and
-    multiplied by a learned gain. The first training batch sets the centres' unit. The parameter
+    multiplied by a learned gain. The first training batch sets each channel's unit. The parameter
     is ``precision_roots``, whose squares stay semidefinite under any optimizer; see ``centers``.
 
     Args:
@@ -31,7 +32,6 @@ class WishartDiscriminant(WishartLayer):
     """
 
     precision_roots: Tensor
-    unit: Tensor
 
     def __init__(
         self,
@@ -48,7 +48,7 @@ class WishartDiscriminant(WishartLayer):
         roots = torch.empty(n_classes, p, p, device=device, dtype=dtype)
         self._register_on_manifold("precision_roots", roots, PositiveDefinite())
         self.log_gain = torch.nn.Parameter(roots.real.new_empty(()))
-        self.register_buffer("unit", roots.real.new_empty(()))
+        self.scale = ChannelScale(p, device=device, dtype=dtype)
         self.reset_parameters()
 
     @torch.no_grad()
@@ -56,27 +56,21 @@ class WishartDiscriminant(WishartLayer):
         noise = hermitian(torch.randn_like(self.precision_roots)) * (_INITIAL_SPREAD / self.p**0.5)
         self.precision_roots.copy_(noise).diagonal(0, -2, -1).add_(1)
         self.log_gain.zero_()
-        self.unit.zero_()
-
-    def _unit(self) -> Tensor:
-        return self.unit.real.masked_fill(self.unit == 0, 1)
+        self.scale.reset_parameters()
 
     @property
     def centers(self) -> Tensor:
         """The class centres ``(n_classes, p, p)``, at the input's scale."""
         roots = hermitian(self.precision_roots)
-        return hermitian(torch.linalg.inv(roots @ roots)) * self._unit()
+        return hermitian(torch.linalg.inv(roots @ roots)) * self.scale.units()
 
     def forward(self, x: Tensor) -> Tensor:
-        x, roots = promoted(as_matrices(x, self.p), self.precision_roots)
-        if self.training and x.numel():
-            typical = diagonal(x.detach()).mean(-1).flatten().median()
-            self.unit.copy_(torch.where(self.unit == 0, typical, self.unit))
+        x, roots = promoted(self.scale(x), self.precision_roots)
         n, family = self._model(x)
         with without_autocast(x.device):
             roots = hermitian(roots)
             logdets = -2 * torch.linalg.slogdet(roots).logabsdet
-            scores = class_scores(x / self._unit(), roots @ roots, logdets, n, family)
+            scores = class_scores(x, roots @ roots, logdets, n, family)
         gain = self.log_gain.real.exp() / (n if x.is_complex() else n / 2)
         return (scores * gain).to(x.dtype.to_real())
 

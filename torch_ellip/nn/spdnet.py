@@ -10,14 +10,16 @@ from torch import Tensor
 from ..errors import InputError
 from .batch_norm import WishartBatchNorm
 from .bimap import BiMap
+from .channel_scale import ChannelScale
 from .spectral import LogEig, ReEig, Vectorize
 
 
 class SPDNet(torch.nn.Module):
     """Covariances ``(..., sizes[0], sizes[0])``, in any units, to logits ``(..., n_classes)``.
 
-    Each further size adds a ``BiMap``, a ``WishartBatchNorm`` and a ``ReEig``. A ``LogEig``, which
-    absorbs the last ``ReEig``, and a linear layer end it.
+    The first training batch sets each channel's unit. Each further size adds a ``BiMap``, a
+    ``WishartBatchNorm`` and a ``ReEig``. A ``LogEig``, which absorbs the last ``ReEig``, and a
+    linear layer end it.
 
     Args:
         sizes: the matrix sizes, which may not increase.
@@ -40,9 +42,9 @@ class SPDNet(torch.nn.Module):
         if not len(sizes):
             raise InputError("sizes must hold at least the input's size, such as [22, 16].")
         place = {"device": device, "dtype": dtype or torch.get_default_dtype()}
-        layers: list[torch.nn.Module] = []
+        layers: list[torch.nn.Module] = [ChannelScale(sizes[0], process_group, **place)]
         for p_in, p_out in pairwise(sizes):
-            if layers:
+            if len(layers) > 1:
                 layers.append(WishartBatchNorm(p_in, process_group=process_group, **place))
                 layers.append(ReEig(threshold))
             layers.append(BiMap(p_in, p_out, **place))
@@ -55,4 +57,6 @@ class SPDNet(torch.nn.Module):
         )
 
     def forward(self, x: Tensor) -> Tensor:
+        if self.classifier.weight.is_complex():
+            raise InputError("A network cannot be made complex by .to. Build it with that dtype.")
         return self.classifier(self.features(x).to(self.classifier.weight.dtype))

@@ -78,7 +78,9 @@ class WishartMixture(ClusterMixin, StackEstimator):
         return model.score_samples(X).numpy(force=True)
 
     def score(self, X: Any, y: Any = None) -> float:
-        return float(self.score_samples(X).mean())
+        """The mean log-density. Singular matrices, which have none, take no part."""
+        scores = self.score_samples(X)
+        return float(scores[np.isfinite(scores)].mean())
 
     def bic(self, X: Any) -> float:
         """The Bayesian information criterion; lower is better."""
