@@ -119,3 +119,47 @@ def test_diagnostics_of_one_problem_ignore_its_neighbours():
         diagnostics.goodness_of_fit(S, fit)
     with pytest.raises(te.InputError, match=r"S\[0\].*not a Hermitian positive"):
         diagnostics.outlier_p_values(-odd, alone)
+
+
+@pytest.mark.parametrize("kind", ["f4", "f8"])
+def test_a_channel_stuck_at_an_offset_is_dropped(trials, kind):
+    trials[:, 4] = trials[:, 4, :1]
+    signals = trials.astype(kind)
+    assert not Covariances(te.Gaussian()).transform(signals)[:, 4].any()
+    C = covariances(signals - signals.mean(-1, keepdims=True))
+    found, expected = (
+        WishartDiscriminantAnalysis().fit(x, LABELS).predict_proba(x)
+        for x in (C, np.delete(np.delete(C, 4, 1), 4, 2))
+    )
+    assert_close(found, expected, 1e-6)
+
+
+def test_a_quiet_first_batch_does_not_fix_a_channels_unit(trials):
+    x, quiet = torch.tensor(covariances(trials), dtype=F32), torch.tensor([1, 1e-6] * 3)
+    outputs = []
+    for first in (x, x * quiet * quiet[:, None]):
+        torch.manual_seed(0)
+        head = nn.WishartDiscriminant(6, 2)
+        head(first)
+        outputs.append(head(x))
+    assert_close(*outputs, 1e-5)
+
+
+def test_one_matrix_a_class_gives_no_certainty(trials):
+    C = covariances(trials)
+    assert WishartDiscriminantAnalysis().fit(C[:2], LABELS[:2]).predict_proba(C).max(1).mean() < 0.9
+
+
+def test_singular_matrices_of_the_wrong_size_score_low(trials):
+    C = covariances(trials[..., :4])
+    model = WishartMixture(2, random_state=0).fit(C)
+    odd = model.score_samples(np.stack([C[0] * 1e-6, C[0] * 1e6]))
+    assert odd.max() < model.score_samples(C).min()
+
+
+def test_a_few_outliers_take_no_cluster_but_a_small_class_does(trials):
+    C = covariances(trials)
+    C[:6] *= 1e4
+    assert adjusted_rand_score(LABELS, WishartMixture(2, random_state=0).fit(C).labels_) > 0.95
+    labels = np.where(np.arange(260) < 6, 2, LABELS)
+    assert adjusted_rand_score(labels, WishartMixture(3, random_state=0).fit(C).labels_) > 0.95

@@ -5,10 +5,22 @@ import math
 import mpmath
 import pytest
 import torch
-from support import F32, F64, STUDENT, assert_close, assert_same_scatter, double, spd, vectors
+from support import (
+    F32,
+    F64,
+    STUDENT,
+    assert_close,
+    assert_same_scatter,
+    double,
+    gradcheck,
+    spd,
+    vectors,
+)
 
 import torch_ellip as te
 from torch_ellip._geoopt import ManifoldParameter
+from torch_ellip.linalg.functions import decomposed_function
+from torch_ellip.linalg.spectra import Log
 
 METHODS = ["auto", "cg", "adam"]
 
@@ -131,3 +143,43 @@ def test_students_entropy_reaches_the_gaussians():
         for f in (te.StudentT(1e20), te.Gaussian())
     )
     assert_close(*(law.entropy() for law in laws), 1e-12)
+
+
+@pytest.mark.parametrize(("kind", "condition"), [(F32, 1e5), (F64, 1e10)])
+def test_gradient_of_a_distance_between_ill_conditioned_points(kind, condition):
+    """The distance is symmetric, so its gradient is the same in either place."""
+    x, y = (spd(8, 4, dtype=kind, condition=condition).requires_grad_() for _ in range(2))
+    dist = te.manifolds.PositiveDefinite().dist
+    first, second = (torch.autograd.grad(d.sum(), x)[0] for d in (dist(x, y), dist(y, x)))
+    assert_close(first, second, 1e-4)
+    wide = double(x)
+    assert_close(first, torch.autograd.grad(dist(wide, double(y)).sum(), wide)[0], 1e-4)
+
+
+def test_the_factored_matrix_function_has_the_right_gradient(dtype):
+    def logarithm(root):
+        return decomposed_function(root, Log(), is_root=True)[0]
+
+    assert gradcheck(logarithm, torch.randn(2, 3, 3, dtype=dtype))
+
+
+def test_function_transforms_keep_small_channels():
+    units = torch.tensor([1, 1e-5, 1, 1e-5])
+    x = spd(2, 4, dtype=F32) * units * units[:, None]
+    assert_close(torch.vmap(te.linalg.logm)(x), te.linalg.logm(double(x)), 1e-5)
+
+
+@pytest.mark.parametrize(
+    "fit",
+    [
+        lambda X: te.fit_elliptical(X, te.Tyler(), 0),
+        lambda X: te.fit_elliptical(X.float(), te.Tyler()),
+        te.fit_compound_gaussian,
+        *(lambda X, m=m: te.fit_elliptical(X, te.StudentT(1), method=m) for m in METHODS),
+    ],
+)
+def test_a_subspace_along_the_axes_is_refused(fit):
+    X = vectors(200, 4)
+    X[:170, 2:] = 0
+    with pytest.raises(te.InputError, match="degenerates"):
+        fit(X)

@@ -56,6 +56,10 @@ def gradients(model, x, call=None):
     return torch.cat([p.grad.flatten() for p in model.parameters()])
 
 
+def to_own_double(model):
+    return model.to(torch.promote_types(next(model.parameters()).dtype, F64))
+
+
 OPTIMIZERS = {
     "RiemannianAdam": (lambda p: RiemannianAdam(p, lr=0.05), 60),
     "RiemannianCG": (lambda p: te.optim.RiemannianCG(p, max_iter=5), 3),
@@ -107,7 +111,8 @@ def test_copies_keep_numbers_and_manifolds(how, build, single):
 
 
 @pytest.mark.parametrize("build", [network, with_head])
-@pytest.mark.parametrize("convert", [lambda m: m.double(), lambda m: m.to(F64)])
+@pytest.mark.filterwarnings("ignore:Complex modules")  # From torch, on any cast to complex.
+@pytest.mark.parametrize("convert", [lambda m: m.double(), lambda m: m.to(F64), to_own_double])
 def test_conversions_keep_the_field_and_manifolds(convert, build, single):
     (x, _), model = task(single), build(single)
     other = convert(copy.deepcopy(model))

@@ -170,7 +170,7 @@ def signal_covariance(
     remedy = f"Is p = {p:,} meant? The axes are (..., channels, times)."
     require_memory(size, signals.device, "The result", remedy)
     if type(family) is Gaussian and not isinstance(shrinkage, str):
-        centred = signals if location == 0 else signals - signals.mean(-1, keepdim=True)
+        centred = signals if location == 0 else exactly_centred(signals, -1)
         covariance = hermitian(centred @ centred.mH) / signals.shape[-1]
         if isinstance(shrinkage, Tensor):
             return shrink(covariance, shrinkage)

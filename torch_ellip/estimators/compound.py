@@ -25,7 +25,6 @@ from .results import CompoundGaussianFit
 # Without regularization the likelihood has no minimum, so ε stays this far below the nearest
 # samples: too small to move a stationary point, and enough to keep a collapse finite.
 _LEAST_FLOOR = {"auto": 1e-40, "cg": 1e-10, "adam": 1e-10}
-_PILOT_BUDGET = 1000
 _PILOT_OUTPUTS = ("forms", "location", "scatter")
 
 
@@ -59,9 +58,10 @@ class CompoundJob(EllipticalJob):
         return for_survivors(pilot["verdict"], self._refine, problem, guess, given, *found)
 
     def _pilot(self, problem: Problem, tracked: bool) -> Outputs:
-        tuned = self.settings._replace(method="auto", keep_history=False, max_iter=_PILOT_BUDGET)
+        tuned = self.settings._replace(method="auto", keep_history=False, max_iter=None)
         tyler = estimate(problem, Guess(), tuned, tracked)
-        (index,) = tyler["verdict"].nonzero(as_tuple=True)
+        few = problem.samples.effective_count().squeeze(-1) <= 2 * problem.samples.p + 4
+        (index,) = (few & (tyler["verdict"] > 0)).nonzero(as_tuple=True)
         if not len(index):
             return tyler
         # With few samples Tyler's estimate may not exist, but one with lighter tails does.

@@ -5,6 +5,7 @@ from torch import Tensor
 
 from ..families import DensityGenerator, Gaussian
 from ..families.weights import Textured
+from ..linalg.basics import diagonal
 from ..solver.loop import Outcome, choose, iterate, map_tensors, put, take
 from .descent import Adam, ConjugateGradient
 from .fixed_point import FixedPoint, rounding_floor
@@ -15,6 +16,7 @@ from .samples import Frame
 # Fixed-point steps after which a likelihood is handed to a method with a line search.
 _PATIENCE = 100
 _ROUND = 50
+_LARGEST_GROWTH = 1e9
 
 
 def _descend(problem: Problem, frame: Frame, settings: Settings, budget: int) -> Outcome[Estimate]:
@@ -28,16 +30,23 @@ def _descend(problem: Problem, frame: Frame, settings: Settings, budget: int) ->
 
 
 def _descend_further(
-    problem: Problem, outcome: Outcome[Estimate], frame: Frame, settings: Settings, spent: int
+    problem: Problem, outcome: Outcome[Estimate], start: Frame, settings: Settings, spent: int
 ) -> Outcome[Estimate]:
-    """Go on with the unsolved problems from ``frame``, in rounds.
+    """Go on with unsolved problems, in rounds. A degenerate one gets an infinite residual.
 
     A descent's coordinates suit the point where it began, so each round takes new ones.
     """
-    length = _ROUND
+    length, first, frame = _ROUND, diagonal(start.whitener), outcome.answer.frame
+    if settings.method == "auto":
+        # Negative or fast-growing weights (Kotz) can throw the fixed point out of the cone.
+        frame = choose(outcome.residual < 0.1, frame, start)
     while spent < settings.budget and not outcome.converged.all():
-        hopeful = ~(outcome.converged | problem.collapsing(outcome.answer.forms, SUSPECT))
-        (index,) = hopeful.nonzero(as_tuple=True)
+        # Samples in a subspace shrink one direction without end; samples at one point, all.
+        growth = diagonal(outcome.answer.frame.whitener) / first
+        lost = growth.amax(-1) > _LARGEST_GROWTH * growth.amin(-1)
+        lost = (lost | problem.collapsing(outcome.answer.forms, SUSPECT)) & ~outcome.converged
+        outcome = outcome._replace(residual=outcome.residual.masked_fill(lost, torch.inf))
+        (index,) = (~(outcome.converged | lost)).nonzero(as_tuple=True)
         if not len(index):
             break
         budget = min(length, settings.budget - spent)
@@ -76,7 +85,7 @@ def solve(problem: Problem, frame: Frame, settings: Settings) -> Outcome[Estimat
     if settings.method != "auto":
         budget = min(_ROUND, settings.budget)
         outcome = _descend(problem, frame, settings, budget)
-        return _descend_further(problem, outcome, outcome.answer.frame, settings, budget)
+        return _descend_further(problem, outcome, frame, settings, budget)
     fixed_point = FixedPoint(problem, settings.tolerance(problem.samples.result_dtype))
     rescuable = isinstance(problem.family, DensityGenerator) and settings.budget > _PATIENCE
     budget = _PATIENCE if rescuable else settings.budget
@@ -86,6 +95,4 @@ def solve(problem: Problem, frame: Frame, settings: Settings) -> Outcome[Estimat
     outcome = map_tensors(torch.clone, outcome)
     if not rescuable or outcome.converged.all():
         return outcome
-    # Negative or fast-growing weights (Kotz) can throw the fixed point out of the cone.
-    resume = choose(outcome.residual < 0.1, outcome.answer.frame, frame)
-    return _descend_further(problem, outcome, resume, settings, budget)
+    return _descend_further(problem, outcome, frame, settings, budget)

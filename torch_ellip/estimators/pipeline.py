@@ -10,7 +10,7 @@ from ..families import Tyler
 from ..linalg.basics import field_view, hermitian, real_product
 from ..linalg.factor import invert_lower
 from ..solver.failures import Status, sample_verdict, status_of, verdict
-from ..solver.loop import take
+from ..solver.loop import Outcome, take
 from .gradients import differentiable
 from .matrix_samples import MatrixSamples
 from .methods import gaussian_outcome, has_closed_form, solve
@@ -88,7 +88,7 @@ def _solved(problem: Problem, frame: Frame, settings: Settings, tracked: bool) -
         answer = outcome.answer
         factor = invert_lower(answer.frame.whitener)
         outputs = _outputs(problem, answer, factor, coordinates)
-        verdicts = _judge(problem, answer, factor, outcome.converged, coordinates, settings)
+        verdicts = _judge(problem, outcome, factor, coordinates, settings)
     outputs |= {"verdict": verdicts, "residual": outcome.residual, "iterations": outcome.iterations}
     if settings.lean:
         outputs["whitener"] = answer.frame.whitener
@@ -155,21 +155,24 @@ def _outputs(
 
 def _judge(
     problem: Problem,
-    answer: Estimate,
+    outcome: Outcome[Estimate],
     factor: Tensor,
-    converged: Tensor,
     coordinates: Tensor | None,
     settings: Settings,
 ) -> Tensor:
-    samples = problem.samples
+    samples, answer, converged = problem.samples, outcome.answer, outcome.converged
     limits = torch.finfo(samples.result_dtype)
     variances = real_product(factor, factor).sum(-1)
-    in_range = (variances.amin(-1) > limits.tiny) & (variances.amax(-1) < limits.max)
-    degenerate = singular(problem, factor, answer.frame.whitener)
+    least, largest = variances.aminmax(dim=-1)
+    in_range = (least > limits.tiny) & (largest < limits.max)
+    # A collapse along the axes looks like channels in other units, but no units are so far apart.
+    degenerate = singular(problem, factor, answer.frame.whitener) | (largest > 1e100 * least)
     verdicts = torch.zeros_like(converged, dtype=torch.long)
     if not (converged & in_range & ~degenerate).all():
         known = problem if coordinates is None else completed(problem, coordinates)
-        degenerate |= ~converged & known.collapsing(answer.forms, SUSPECT)
+        degenerate |= ~converged & (
+            outcome.residual.isinf() | known.collapsing(answer.forms, SUSPECT)
+        )
         verdicts = verdict(~converged, Status.NOT_CONVERGED)
         verdicts = torch.maximum(verdicts, verdict(converged & ~in_range, Status.OUT_OF_RANGE))
         verdicts = torch.maximum(verdicts, verdict(degenerate, Status.DEGENERATE))

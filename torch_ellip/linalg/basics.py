@@ -82,8 +82,9 @@ def shrink(x: Tensor, amount: Tensor) -> Tensor:
 
 def exactly_centred(x: Tensor, dim: int) -> Tensor:
     """x less its mean. A constant gives exactly 0, which the mean's rounding alone would not."""
-    x = x - x.narrow(dim, 0, 1)
-    return x - x.mean(dim, keepdim=True)
+    mean = x.mean(dim, keepdim=True)
+    gap = (x.narrow(dim, 0, 1) - mean).detach()
+    return x - (mean + gap * (gap.abs() <= 8 * torch.finfo(x.dtype).eps * mean.abs()))
 
 
 def real_view(x: Tensor) -> Tensor:

@@ -1,14 +1,14 @@
 """The Hermitian eigendecomposition, by the fastest safe route. Nothing here is differentiable."""
 
 import functools
-from typing import Any
 
 import torch
 from torch import Tensor
 
+from .._arrays import double_dtype
 from . import small
-from .basics import all_finite, can_branch
-from .factor import require_finite
+from .basics import all_finite, can_branch, diagonal
+from .factor import cholesky, failed, require_finite
 from .threads import across_threads, join
 
 _SMALL_COUNT = 768
@@ -59,18 +59,25 @@ def eigvalsh(x: Tensor) -> Tensor:
 
 
 def is_spread(values: Tensor) -> bool:
-    """Whether some smallest eigenvalue has lost half its digits to the largest."""
-    least = torch.finfo(values.dtype).eps ** 0.55
-    return bool((values.amin(-1) < least * values.amax(-1)).any())
+    """Whether some smallest eigenvalue has lost two thirds of its digits to the largest."""
+    low, high = values.aminmax(dim=-1)
+    return bool((low < torch.finfo(values.dtype).eps ** (2 / 3) * high).any())
 
 
-def refined(values: Tensor, vectors: Tensor | None, root: Tensor) -> tuple[Tensor, Any]:
-    """The eigenpairs of root·rootᴴ again, from an SVD, which spans twice the digits.
+def eigh_of_square(root: Tensor) -> tuple[Tensor, Tensor]:
+    """The eigenpairs of root·rootᴴ, by an SVD, which spans twice the digits."""
+    vectors, values, _ = torch.linalg.svd(root)
+    return values.square(), vectors
 
-    A matrix whose root is not finite keeps the pairs that it had.
-    """
-    usable = root.isfinite().flatten(-2).all(-1, keepdim=True)
-    left, singular, _ = torch.linalg.svd(root.masked_fill(~usable.unsqueeze(-1), 0))
-    if vectors is not None:
-        vectors = torch.where(usable.unsqueeze(-1), left.to(vectors.dtype), vectors)
-    return torch.where(usable, singular.square().to(values.dtype), values), vectors
+
+def graded_eigh(x: Tensor) -> tuple[Tensor, Tensor]:
+    """``eigh`` that keeps the small eigenvalues that come from channels in small units."""
+    values, vectors = eigh(x)
+    if torch.compiler.is_compiling() or not is_spread(values):
+        return values, vectors
+    root = cholesky(x.to(double_dtype(x.dtype)))
+    low, high = diagonal(x).aminmax(dim=-1)
+    graded = (high > 1e3 * low) & ~failed(root)
+    exact = eigh_of_square(root[graded])
+    values[graded], vectors[graded] = exact[0].to(values.dtype), exact[1].to(x.dtype)
+    return values, vectors

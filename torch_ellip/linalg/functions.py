@@ -1,14 +1,12 @@
 """Functions of Hermitian matrices, through one autograd function."""
 
-import functools
 import inspect
-from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from .._arrays import as_companion, as_tensor, double_dtype, require_square, without_autocast
+from .._arrays import as_companion, as_tensor, require_square, without_autocast
 from ..errors import InputError, first
 from . import series
 from .basics import (
@@ -18,18 +16,14 @@ from .basics import (
     congruence,
     diagonal,
     hermitian,
-    is_traced,
     product,
     real_entries,
 )
-from .eigen import eigh, is_spread, refined
-from .factor import cholesky, indefinite, refuse_indefinite, require_finite
+from .eigen import eigh, eigh_of_square, graded_eigh
+from .factor import indefinite, refuse_indefinite, require_finite
 from .first_order import first_order
 from .recent import recall, remember
 from .spectra import Exp, Floor, Log, Power, Spectrum
-
-# Gives r with r·rᴴ = x in double precision, for when x's own eigenvalues are too far apart.
-Root = Callable[[], Tensor | None]
 
 
 def _hermitian_part(x: Tensor, spectrum: Spectrum, name: str | None) -> Tensor:
@@ -51,11 +45,14 @@ def _hermitian_part(x: Tensor, spectrum: Spectrum, name: str | None) -> Tensor:
 class _MatrixFunction(torch.autograd.Function):
     @staticmethod
     def forward(
-        x: Tensor, spectrum: Spectrum, name: str | None, root: Root | None
+        x: Tensor, spectrum: Spectrum, name: str | None, is_root: bool
     ) -> tuple[Tensor, Tensor, Tensor]:
-        values, vectors = recall(x) or eigh(_hermitian_part(x, spectrum, name))
-        if root is not None and is_spread(values) and (factor := root()) is not None:
-            values, vectors = refined(values, vectors, factor)
+        if is_root:
+            values, vectors = eigh_of_square(x)
+        elif name is None or isinstance(spectrum, Exp):
+            values, vectors = recall(x) or eigh(_hermitian_part(x, spectrum, name))
+        else:
+            values, vectors = graded_eigh(_hermitian_part(x, spectrum, name))
         checked = name is not None and not torch.compiler.is_compiling()
         if checked and (flags := spectrum.outside(values)) is not None:
             refuse_indefinite(x, flags, str(name))
@@ -63,7 +60,7 @@ class _MatrixFunction(torch.autograd.Function):
 
     @staticmethod
     def setup_context(ctx: Any, inputs: Any, output: Any) -> None:
-        ctx.spectrum = inputs[1]
+        ctx.spectrum, ctx.is_root = inputs[1], inputs[3]
         ctx.set_materialize_grads(False)
         ctx.mark_non_differentiable(output[1], output[2])
         ctx.save_for_backward(inputs[0], output[1], output[2])
@@ -74,8 +71,13 @@ class _MatrixFunction(torch.autograd.Function):
         if gradients[0] is None:
             return None, None, None, None
         with without_autocast(x.device):
+            right = vectors.mH
+            if ctx.is_root:
+                # The product vectorsᴴ·x would lose the small singular values.
+                vectors, singular, right = torch.linalg.svd(x.detach())
+                right = 2 * singular.unsqueeze(-1) * right
             weighed = ctx.spectrum.weigh(congruence(vectors.mH, hermitian(gradients[0])), values)
-            return first_order(congruence(vectors, weighed), x), None, None, None
+            return first_order(product(product(vectors, weighed), right), x), None, None, None
 
     @staticmethod
     def vmap(info: Any, in_dims: Any, *args: Any) -> Any:
@@ -86,40 +88,31 @@ class _MatrixFunction(torch.autograd.Function):
 vars(_MatrixFunction.forward)["__signature__"] = inspect.signature(_MatrixFunction.forward)
 
 
-def _spectral(
-    x: Tensor, spectrum: Spectrum, name: str | None = None, root: Root | None = None
+def decomposed_function(
+    x: Tensor, spectrum: Spectrum, name: str | None = None, is_root: bool = False
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """f(x), and the eigenvalues and eigenvectors of x."""
+    """f(x), and the eigenvalues and eigenvectors of x; or of x·xᴴ, if x ``is_root``."""
     with without_autocast(x.device):
         if not can_branch(x) or (x.requires_grad and torch.is_grad_enabled()):
-            return _MatrixFunction.apply(x, spectrum, name, None if is_traced() else root)
+            return _MatrixFunction.apply(x, spectrum, name, is_root)
         # On one small matrix, ``apply`` costs more than the mathematics.
-        return _MatrixFunction.forward(x, spectrum, name, root)
+        return _MatrixFunction.forward(x, spectrum, name, is_root)
 
 
-def matrix_function(
-    x: Tensor, spectrum: Spectrum, name: str | None = None, root: Root | None = None
-) -> Tensor:
+def matrix_function(x: Tensor, spectrum: Spectrum, name: str | None = None) -> Tensor:
     """f of the Hermitian part of x. With a ``name``, bad input raises an error that uses it."""
     if isinstance(spectrum, Exp) and series.applies(x):
         with without_autocast(x.device):
             result = series.exponential(_hermitian_part(x, spectrum, name))
         if result is not None:
             return result
-    return _spectral(x, spectrum, name, root)[0]
-
-
-def _graded_root(x: Tensor) -> Tensor | None:
-    """Only where channels differ in scale does x hold its small eigenvalues to full accuracy."""
-    low, high = diagonal(x).aminmax(dim=-1)
-    return cholesky(hermitian(x.to(double_dtype(x.dtype)))) if (high > 1e3 * low).any() else None
+    return decomposed_function(x, spectrum, name)[0]
 
 
 def _checked(x: Any, spectrum: Spectrum) -> Tensor:
     x = as_tensor(x, "x")
     require_square(x.shape, "x")
-    root = None if isinstance(spectrum, Exp) else functools.partial(_graded_root, x)
-    return matrix_function(x, spectrum, "x", root)
+    return matrix_function(x, spectrum, "x")
 
 
 def logm(x: Tensor) -> Tensor:
@@ -169,6 +162,6 @@ def floor_eigenvalues(x: Tensor, threshold: float) -> Tensor:
             return flat.view(x.shape)
         if 2 * len(low) <= len(flat):
             return flat.index_copy(0, low, matrix_function(flat[low], spectrum)).view(x.shape)
-    result, values, vectors = _spectral(x, spectrum)
+    result, values, vectors = decomposed_function(x, spectrum)
     remember(result, spectrum.value(values), vectors)
     return result

@@ -9,6 +9,7 @@ from .._arrays import double_dtype
 from .._geoopt import ManifoldTensor, size2shape
 from ..linalg.basics import (
     add_identity,
+    all_finite,
     congruence,
     diagonal,
     frobenius_inner,
@@ -19,16 +20,15 @@ from ..linalg.basics import (
     traceless,
 )
 from ..linalg.defects import is_hermitian
-from ..linalg.eigen import eigvalsh, is_spread, refined
+from ..linalg.eigen import eigvalsh, is_spread
 from ..linalg.factor import (
     checked_cholesky,
     cholesky,
     failed,
     invert_lower,
     refuse_failures,
-    whitener,
 )
-from ..linalg.functions import floor_eigenvalues, matrix_function
+from ..linalg.functions import decomposed_function, floor_eigenvalues, matrix_function
 from ..linalg.spectra import Exp, Log, Power, Spectrum
 from .base import BaseManifold, Verdict, verdict
 from .frechet import frechet_mean
@@ -42,12 +42,6 @@ def _matrix_axes(value: Tensor, keepdim: bool) -> Tensor:
 
 def _color(factor: Tensor, whitened: Tensor) -> Tensor:
     return hermitian(congruence(factor, whitened))
-
-
-def _root(x: Tensor, y: Tensor) -> Tensor:
-    """A factor of y as seen from x, whose condition can be the product of theirs."""
-    x, y = (hermitian(point.to(double_dtype(point.dtype))) for point in (x, y))
-    return whitener(x) @ cholesky(y)
 
 
 class PositiveDefinite(BaseManifold):
@@ -129,37 +123,44 @@ class PositiveDefinite(BaseManifold):
         factor, inverse = self._frame(x)
         return self._onto(_color(factor, matrix_function(congruence(inverse, u), Exp())))
 
-    def _relative(self, x: Tensor, inverse: Tensor, y: Tensor, spectrum: Spectrum) -> Tensor:
-        """A function of y as seen from x, which has this whitener."""
-        result = matrix_function(congruence(inverse, y), spectrum, root=lambda: _root(x, y))
+    def _relative(self, x: Tensor, y: Tensor, spectrum: Spectrum) -> tuple[Tensor, Tensor, Tensor]:
+        """x's frame, and a function of y as seen from it: in double precision if need be."""
+        factor, inverse = self._frame(x)
+        result, values, _ = decomposed_function(congruence(inverse, y), spectrum)
+        if is_spread(values):
+            # The two condition numbers multiply, so the product is formed only as a factor.
+            x, y = (hermitian(point.to(double_dtype(point.dtype))) for point in (x, y))
+            factor, inverse = self._frame(x)
+            root = inverse @ checked_cholesky(y, "y")
+            result = decomposed_function(root, spectrum, is_root=True)[0]
         refuse_failures(y, result, "y (relative to x)")
-        return result
+        return factor, inverse, result
 
     def logmap(self, x: Tensor, y: Tensor) -> Tensor:
-        factor, inverse = self._frame(x)
-        return _color(factor, self._relative(x, inverse, y, Log()))
+        factor, _, logarithm = self._relative(x, y, Log())
+        return _color(factor, logarithm).to(x.dtype)
 
     def transp(self, x: Tensor, y: Tensor, v: Tensor) -> Tensor:
         """Parallel transport along the geodesic: e·v·eᴴ with e = (y·x⁻¹)^½."""
-        factor, inverse = self._frame(x)
-        return _color(factor @ self._relative(x, inverse, y, Power(0.5)) @ inverse, v)
+        factor, inverse, root = self._relative(x, y, Power(0.5))
+        return _color(factor @ root @ inverse, v.to(root.dtype)).to(x.dtype)
 
     def geodesic(self, t: float | Tensor, x: Tensor, y: Tensor) -> Tensor:
         if isinstance(t, Tensor):
             return super().geodesic(t, x, y)
-        factor, inverse = self._frame(x)
-        return self._onto(_color(factor, self._relative(x, inverse, y, Power(float(t)))))
+        factor, _, power = self._relative(x, y, Power(float(t)))
+        return self._onto(_color(factor, power)).to(x.dtype)
+
+    def _logarithm(self, x: Tensor, y: Tensor) -> Tensor:
+        """A matrix whose eigenvalues are the logarithms of those of x⁻¹·y."""
+        if not (torch.is_grad_enabled() and (x.requires_grad or y.requires_grad)):
+            values = eigvalsh(hermitian(congruence(self._frame(x)[1], y)))
+            if all_finite(logs := values.log()) and not is_spread(values):
+                return torch.diag_embed(logs)
+        return self._relative(x, y, Log())[2].to(x.dtype)
 
     def dist2(self, x: Tensor, y: Tensor, *, keepdim: bool = False) -> Tensor:
-        _, inverse = self._frame(x)
-        if torch.is_grad_enabled() and (x.requires_grad or y.requires_grad):
-            logarithm = self._relative(x, inverse, y, Log())
-        else:
-            values = eigvalsh(hermitian(congruence(inverse, y)))
-            if is_spread(values):
-                values, _ = refined(values, None, _root(x, y))
-            logarithm = torch.diag_embed(values.log())
-            refuse_failures(y, logarithm, "y (relative to x)")
+        logarithm = self._logarithm(x, y)
         # Equal points are at distance 0 exactly, or rounding would give their gradient a direction.
         equal = real_entries(x - y).detach().abs().amax(-1) == 0
         value = self._whitened_inner(x, logarithm, logarithm).masked_fill(equal, 0)

@@ -228,6 +228,10 @@ def fit_discriminant(
         temperatures, losses = _calibrate(scores, labels[rows], share[rows])
         best = int(losses.argmin())
         temperature = float(temperatures[best]) if calibrate else 1.0
+    elif calibrate:
+        # With one matrix to a class nothing can be held out. New matrices will score less clearly.
+        scores = center_scores(training.covariances, centers, n, family)
+        temperature = float(_calibrate(scores[None], labels, share)[0])
     if levels[best] > 0:
         centers = denoised(centers, levels[best : best + 1])[0]
     return Discriminant(

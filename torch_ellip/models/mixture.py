@@ -13,8 +13,16 @@ from ..errors import ConvergenceError, InputError
 from ..estimators.equations import scale_step
 from ..families import DensityGenerator, StudentT
 from ..families.base import above, require_density
-from ..linalg.basics import factor_logdet, field_size, field_view, hermitian, real_entries
-from ..linalg.factor import cholesky, failed
+from ..linalg.basics import (
+    congruence,
+    factor_logdet,
+    field_size,
+    field_view,
+    hermitian,
+    real_entries,
+)
+from ..linalg.eigen import eigvalsh
+from ..linalg.factor import cholesky, failed, whitener
 from ..solver.loop import Outcome, Progress, iterate
 from .scores import center_scores, forms_and_scores, precisions_and_logdets
 from .subspace import Training, checked_covariances, on_channels, prepare_training
@@ -23,8 +31,7 @@ from .subspace import Training, checked_covariances, on_channels, prepare_traini
 _SEARCH_SIZE = 500
 _SEARCH_STEPS = 15
 _MAX_ROUNDS = 8
-# A cluster of no more matrices than this is taken for outliers.
-_LARGEST_STRAY = 2
+_MAX_SEARCHES = 4
 
 
 class Mixture(NamedTuple):
@@ -63,12 +70,15 @@ class Mixture(NamedTuple):
         """Each matrix's log-density; low for outliers.
 
         It is taken against the invariant measure, so that it has no units and does not favour
-        small matrices. If n ≤ p − 1 there is no density, and it is known only up to a term in X.
+        small matrices. If n ≤ p − 1 it is that of the singular law, up to a constant.
         """
         covariances, logits = self._logits(X)
         c, p, value = field_size(self.centers), len(self.channels), logits.logsumexp(-1)
         if self.n <= p - 1:
-            return value
+            inverse = whitener(self.centers.mean(0))
+            values = eigvalsh(hermitian(congruence(inverse, covariances)))
+            volume = values.topk(math.ceil(self.n)).values.clamp_min(0).log().mean(-1)
+            return value + c * self.n / 2 * (p * volume - factor_logdet(inverse))
         logdets = factor_logdet(cholesky(covariances)).nan_to_num(-math.inf) + p * math.log(self.n)
         n = value.new_full((), self.n)
         constant = wishart_constant(self.family.in_double(value.device), n, p, c)
@@ -204,18 +214,24 @@ def _shared(
 
 
 def _starts(step: _Expectation, shape: tuple[int, int], generator: Any) -> _Components:
-    """Hard clusters from k-means++ seeds, sought again without any outlier that took a cluster."""
+    """Hard clusters from k-means++ seeds, and more without any tiny cluster of the best.
+
+    Such a cluster may be a class or a few outliers. All starts compete once the tails are known,
+    and the last ones, which are ranked first, set the tails.
+    """
     uniform = step.share.new_full(shape, -math.log(shape[1]))
-    for _ in range(_MAX_ROUNDS):
+    found: list[_Components] = []
+    for _ in range(_MAX_SEARCHES):
         seeds = _seeds(step.covariances, step.share, shape, generator)
-        components = step.run(_Components(seeds, uniform, uniform[:, 0]), _SEARCH_STEPS).answer
-        members = step.assign(*_best(components)[:2])[1][0]
-        kept = members[members.sum(-1) > _LARGEST_STRAY].sum(0) > 0
-        if kept.all() or kept.sum() < 4 * _LARGEST_STRAY * shape[1]:
+        found = [x._replace(likelihood=x.likelihood - math.inf) for x in found]
+        found.append(step.run(_Components(seeds, uniform, uniform[:, 0]), _SEARCH_STEPS).answer)
+        members = step.assign(*_best(found[-1])[:2])[1][0]
+        kept = members[members.sum(-1) > max(2, members.shape[1] / shape[1] / 10)].sum(0) > 0
+        if kept.all() or kept.sum() < 8 * shape[1]:
             break
         share = step.share[kept]
         step = step._replace(covariances=step.covariances[kept], share=share / share.sum())
-    return components
+    return _Components(*map(torch.cat, zip(*found)))
 
 
 @torch.no_grad()

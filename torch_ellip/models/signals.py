@@ -8,7 +8,7 @@ from torch import Tensor
 from ..distributions.constraints import require_finite_vectors
 from ..estimators.any_rank import signal_covariance
 from ..families import Family, Gaussian
-from ..linalg.basics import congruence, exactly_centred, hermitian, trace
+from ..linalg.basics import congruence, hermitian, trace
 from ..linalg.defects import independent_channels
 
 
@@ -26,8 +26,7 @@ def trial_covariances(
     mixing = None
     if len(signals) and not isinstance(shrinkage, str) and shrinkage == 0:
         wide = signals.to(torch.promote_types(signals.dtype, torch.float64))
-        wide = wide if location == 0 else exactly_centred(wide, -1)
-        plain = signal_covariance(wide, Gaussian(), 0, 0.0)
+        plain = signal_covariance(wide, Gaussian(), location, 0.0)
         pooled = (plain / trace(plain).clamp_min(1e-300)[:, None, None]).sum(0)
         channels = independent_channels(pooled, signals.dtype)
         if 0 < len(channels) < len(pooled) < signals.shape[-1]:

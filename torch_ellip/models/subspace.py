@@ -12,7 +12,15 @@ from ..estimators.matrix_samples import MatrixSamples
 from ..estimators.problem import Settings
 from ..estimators.wishart import WishartJob
 from ..families import DensityGenerator, StudentT
-from ..linalg.basics import congruence, factor_logdet, field_size, hermitian, shrink, trace
+from ..linalg.basics import (
+    congruence,
+    diagonal,
+    factor_logdet,
+    field_size,
+    hermitian,
+    shrink,
+    trace,
+)
 from ..linalg.defects import independent_channels, rank
 from ..linalg.factor import cholesky, failed, invert_lower
 from ..solver.collective import Ranks
@@ -106,6 +114,22 @@ def _from_sizes(whitened: Tensor, share: Tensor) -> float | None:
     return max(p + 1.0, 2 / (variance * field_size(whitened) * p) if variance > 1e-6 else 0)
 
 
+def _stuck_channels(covariances: Tensor) -> Tensor:
+    """Channels held at a constant, whose variance is only the rounding of their mean.
+
+    A live channel can be as small, in other units. But its variance is neither ever 0 nor always
+    the same, and it has chance correlations.
+    """
+    variances = diagonal(covariances)
+    low, high = variances.aminmax(dim=0)
+    loudest = high.argmax()
+    stuck = (high < 1e-8 * high[loudest]) & ((low == 0) | (low == high))
+    if not stuck.any():
+        return stuck
+    chance = 1e-8 * variances * variances[:, loudest, None]
+    return stuck & (covariances[:, loudest].abs().square() <= chance).all(0)
+
+
 def prepare_training(X: Any, sample_weight: Any, groups: int) -> Training:
     """``groups`` is the number of centres to be fitted."""
     array = as_array(X, "X")
@@ -121,6 +145,8 @@ def prepare_training(X: Any, sample_weight: Any, groups: int) -> Training:
     if len(kept) < len(share):
         covariances, share = covariances[kept], share[kept]
     mean = torch.tensordot((share / trace(covariances)).to(covariances.dtype), covariances, 1)
+    alive = ~_stuck_channels(covariances)
+    mean = mean * alive * alive.unsqueeze(-1)
 
     # Matrices computed in single precision and stored in double have null spaces of noise.
     for precision in dict.fromkeys((dtype.to_real(), torch.float32)):

@@ -1,5 +1,6 @@
 """Bring channels to one scale before a layer mixes them."""
 
+import math
 from typing import Any
 
 import torch
@@ -9,11 +10,14 @@ from ..linalg.basics import diagonal
 from ..solver.collective import Ranks
 from .base import Layer, as_matrices, promoted
 
+_LARGEST_DRIFT = 100.0
+
 
 class ChannelScale(Layer):
-    """Divide each channel by its typical size in the first training batch in which it is alive.
+    """Divide each channel by its typical size in the first training batch.
 
-    Without it, rounding loses the small channels when EEG and MEG are mixed.
+    Without it, rounding loses the small channels when EEG and MEG are mixed. A size is taken again
+    only from a batch that is far from it, as when an electrode was flat at first.
     """
 
     scales: Tensor
@@ -31,10 +35,15 @@ class ChannelScale(Layer):
     @torch.no_grad()
     def _learn(self, x: Tensor) -> None:
         logs = diagonal(x).reshape(-1, x.shape[-1]).log()
-        sums = torch.stack([logs.nan_to_num(0, 0, 0).sum(0), logs.isfinite().sum(0)])
-        total, count = Ranks(self.process_group).sum(sums)
-        typical = (total / (2 * count)).exp().nan_to_num(0)
-        self.scales.copy_(torch.where(self.scales == 0, typical, self.scales))
+        alive, logs, ranks = logs.isfinite(), logs.nan_to_num(0, 0, 0), Ranks(self.process_group)
+        weights = alive.to(logs.dtype)
+        # A robust mean, which unlike a median needs only sums over the ranks.
+        for _ in range(3):
+            total, mass = ranks.sum(torch.stack([weights * logs, weights]).sum(1))
+            weights = alive / (logs - (level := total / mass)).square_().add_(1.0)
+        typical = (level / 2).exp()
+        stale = (typical / self.scales.real).log().abs() > math.log(_LARGEST_DRIFT)
+        self.scales.copy_(torch.where(stale, typical, self.scales))
 
     def units(self) -> Tensor:
         """The unit of each entry. A channel that has never been alive takes the largest scale."""

@@ -1,8 +1,8 @@
 """A ready network."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from itertools import pairwise
-from typing import Any
+from typing import Any, Self
 
 import torch
 from torch import Tensor
@@ -12,6 +12,16 @@ from .batch_norm import WishartBatchNorm
 from .bimap import BiMap
 from .channel_scale import ChannelScale
 from .spectral import LogEig, ReEig, Vectorize
+
+
+class _RealLinear(torch.nn.Linear):
+    """Stays real when the network around it is cast to a complex dtype."""
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        def keep_real(tensor: Tensor) -> Tensor:
+            return new.real.clone() if (new := fn(tensor)).is_complex() else new
+
+        return super()._apply(keep_real, recurse)
 
 
 class SPDNet(torch.nn.Module):
@@ -52,11 +62,12 @@ class SPDNet(torch.nn.Module):
         layers.append(WishartBatchNorm(p, process_group=process_group, **place))
         self.features = torch.nn.Sequential(*layers, LogEig(threshold), Vectorize())
         count = p * p if place["dtype"].is_complex else p * (p + 1) // 2
-        self.classifier = torch.nn.Linear(
+        self.classifier = _RealLinear(
             count, n_classes, device=device, dtype=place["dtype"].to_real()
         )
 
     def forward(self, x: Tensor) -> Tensor:
-        if self.classifier.weight.is_complex():
-            raise InputError("A network cannot be made complex by .to. Build it with that dtype.")
-        return self.classifier(self.features(x).to(self.classifier.weight.dtype))
+        features = self.features(x)
+        if features.shape[-1] != self.classifier.in_features:
+            raise InputError("A real network cannot be made complex. Build it with that dtype.")
+        return self.classifier(features.to(self.classifier.weight.dtype))
