@@ -130,10 +130,10 @@ def confidence_region(fit: WishartFit, level: float = 0.95) -> ConfidenceRegion:
     return ConfidenceRegion(fit, float(scipy.special.chdtri(_dimension(fit.center), 1 - level)))
 
 
-def _forms(S: Any, fit: WishartFit) -> tuple[Tensor, Tensor, Tensor]:
-    """The matrices with K first, their q, and log det Σ."""
-    center, given = fit.center.to(double_dtype(fit.center.dtype)), as_array(S, "S")
-    S = as_companion(given, "S", center.dtype, center.device)
+def _checked(S: Any, fit: WishartFit) -> Tensor:
+    """Sound matrices in double precision and in the fit's batch shape, with K first."""
+    center, given = fit.center, as_array(S, "S")
+    S = as_companion(given, "S", double_dtype(center.dtype), center.device)
     if S.ndim < 3 or S.shape[-2:] != center.shape[-2:]:
         p = center.shape[-1]
         raise InputError(f"S must have shape (..., K, {p}, {p}); got {tuple(S.shape)}.")
@@ -145,10 +145,14 @@ def _forms(S: Any, fit: WishartFit) -> tuple[Tensor, Tensor, Tensor]:
             f"{first('S', statuses)} holds NaN or infinity, or is not a Hermitian positive "
             "semidefinite matrix. Remove or repair it."
         )
-    S = S.expand(*batch, *S.shape[-3:]).movedim(-3, 0)
-    inverse = whitener(center)
+    return S.expand(*batch, *S.shape[-3:]).movedim(-3, 0)
+
+
+def _forms(S: Tensor, fit: WishartFit) -> tuple[Tensor, Tensor]:
+    """The q of ``_checked`` matrices, and log det Σ."""
+    inverse = whitener(fit.center.to(S.dtype))
     traces = torch.einsum("k...i,...i->k...", real_entries(S), real_entries(inverse.mH @ inverse))
-    return S, field_size(center) * traces, -factor_logdet(inverse)
+    return field_size(S) * traces, -factor_logdet(inverse)
 
 
 def _shape_survival(statistic: Tensor, n: Tensor, p: int, c: int) -> Tensor:
@@ -172,7 +176,8 @@ def tail_probabilities(S: Any, fit: WishartFit) -> tuple[Tensor, Tensor]:
     have no shape to judge: p = 1, or n ≤ p − 1. Both are NaN for a masked problem.
     """
     family = _family(fit)
-    S, q, logdet = _forms(S, fit)
+    S = _checked(S, fit)
+    q, logdet = _forms(S, fit)
     c, p, n = field_size(S), S.shape[-1], fit.n.double()
     size = family.law(c * n * p).survival(q.clamp_min(0)).movedim(0, -1)
     own = factor_logdet(cholesky(S)).nan_to_num(-math.inf)
@@ -251,12 +256,13 @@ def change_test(
     c, p = field_size(common.center), common.center.shape[-1]
 
     def log_likelihood(S: Tensor, fit: WishartFit) -> Tensor:
-        _, q, logdet = _forms(S, fit)
+        q, logdet = _forms(S, fit)
         return (known.log_h(q, c * degrees * p) - c * degrees / 2 * logdet).sum(0)
 
-    gains = [
-        log_likelihood(S, fit_wishart(S, degrees, known)) - log_likelihood(S, common) for S in sets
-    ]
+    gains = []
+    for S in sets:
+        own, checked = fit_wishart(S, degrees, known), _checked(S, common)
+        gains.append(log_likelihood(checked, own) - log_likelihood(checked, common))
     statistic = (2 * (gains[0] + gains[1])).clamp_min(0)
     counts = [x.shape[-3] for x in sets]
     constant = (2 * p * p - 1) / (6 * p) if c == 2 else (2 * p * p + 3 * p - 1) / (6 * (p + 1))

@@ -27,7 +27,7 @@ from ..solver.failures import Status
 from .compound import CompoundJob
 from .elliptical import EllipticalJob
 from .problem import Settings
-from .results import CompoundGaussianFit, EllipticalFit
+from .results import EllipticalFit
 from .wishart import WishartJob
 
 # Matrices that passed through half precision are indefinite by more than their dtype's rounding.
@@ -132,9 +132,7 @@ def _robust_scatter(
         settings = Settings(on_failure=on_failure, trusted=True)
         job = EllipticalJob(family, location, settings) if family else CompoundJob("auto", settings)
         job.name = name
-        return (EllipticalFit if family else CompoundGaussianFit)(
-            **job.run(data, None, amount, None)
-        )
+        return job.fit(data, None, amount)
 
     found = fit(samples, "mask", shrinkage)
     if found.converged.all():

@@ -57,6 +57,11 @@ class CompoundJob(EllipticalJob):
         found = [pilot.get(key) for key in _PILOT_OUTPUTS]
         return for_survivors(pilot["verdict"], self._refine, problem, guess, given, *found)
 
+    def fit(
+        self, X: Any, sample_weight: Any, shrinkage: Any, init: Any = None
+    ) -> CompoundGaussianFit:
+        return CompoundGaussianFit(**self.run(X, sample_weight, shrinkage, init))
+
     def _pilot(self, problem: Problem, tracked: bool) -> Outputs:
         tuned = self.settings._replace(method="auto", keep_history=False, max_iter=None)
         tyler = estimate(problem, Guess(), tuned, tracked)
@@ -147,5 +152,4 @@ def fit_compound_gaussian(
     settings = Settings(
         method, tol, max_iter, on_failure, keep_history, progress, device, process_group
     )
-    fields = CompoundJob(regularization, settings).run(X, sample_weight, shrinkage, init)
-    return CompoundGaussianFit(**fields)
+    return CompoundJob(regularization, settings).fit(X, sample_weight, shrinkage, init)

@@ -30,16 +30,19 @@ def _descend(problem: Problem, frame: Frame, settings: Settings, budget: int) ->
 
 
 def _descend_further(
-    problem: Problem, outcome: Outcome[Estimate], start: Frame, settings: Settings, spent: int
+    problem: Problem,
+    outcome: Outcome[Estimate],
+    start: Frame,
+    frame: Frame,
+    settings: Settings,
+    spent: int,
 ) -> Outcome[Estimate]:
-    """Go on with unsolved problems, in rounds. A degenerate one gets an infinite residual.
+    """Go on with the unsolved problems from ``frame``, in rounds.
 
-    A descent's coordinates suit the point where it began, so each round takes new ones.
+    A descent's coordinates suit the point where it began, so each round takes new ones. A problem
+    that has degenerated since ``start`` gets an infinite residual.
     """
-    length, first, frame = _ROUND, diagonal(start.whitener), outcome.answer.frame
-    if settings.method == "auto":
-        # Negative or fast-growing weights (Kotz) can throw the fixed point out of the cone.
-        frame = choose(outcome.residual < 0.1, frame, start)
+    length, first = _ROUND, diagonal(start.whitener)
     while spent < settings.budget and not outcome.converged.all():
         # Samples in a subspace shrink one direction without end; samples at one point, all.
         growth = diagonal(outcome.answer.frame.whitener) / first
@@ -85,7 +88,7 @@ def solve(problem: Problem, frame: Frame, settings: Settings) -> Outcome[Estimat
     if settings.method != "auto":
         budget = min(_ROUND, settings.budget)
         outcome = _descend(problem, frame, settings, budget)
-        return _descend_further(problem, outcome, frame, settings, budget)
+        return _descend_further(problem, outcome, frame, outcome.answer.frame, settings, budget)
     fixed_point = FixedPoint(problem, settings.tolerance(problem.samples.result_dtype))
     rescuable = isinstance(problem.family, DensityGenerator) and settings.budget > _PATIENCE
     budget = _PATIENCE if rescuable else settings.budget
@@ -95,4 +98,6 @@ def solve(problem: Problem, frame: Frame, settings: Settings) -> Outcome[Estimat
     outcome = map_tensors(torch.clone, outcome)
     if not rescuable or outcome.converged.all():
         return outcome
-    return _descend_further(problem, outcome, frame, settings, budget)
+    # Negative or fast-growing weights (Kotz) can throw the fixed point out of the cone.
+    resume = choose(outcome.residual < 0.1, outcome.answer.frame, frame)
+    return _descend_further(problem, outcome, frame, resume, settings, budget)

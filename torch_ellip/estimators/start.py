@@ -74,12 +74,13 @@ def start(problem: Problem, careful: bool) -> tuple[Frame, Tensor | None]:
     samples = problem.samples
     robust = type(problem.family) is not Gaussian
     vectors = isinstance(samples, VectorSamples)
-    frame, scatter, flags = _factorized(problem, trimmed=robust and (careful or not vectors))
+    trimmed = robust and (careful or not vectors)
+    frame, scatter, flags = _factorized(problem, trimmed)
     verdicts = _count_verdicts(problem) if vectors else None
     if not flags.any():
         return frame, verdicts
     (index,) = flags.nonzero(as_tuple=True)
-    if robust and vectors:
+    if robust and not trimmed:
         # One huge outlier can make a covariance look singular.
         again = _factorized(problem.select(index), trimmed=True)
         frame, scatter, flags = put((frame, scatter, flags), index, again)

@@ -75,9 +75,11 @@ def graded_eigh(x: Tensor) -> tuple[Tensor, Tensor]:
     values, vectors = eigh(x)
     if torch.compiler.is_compiling() or not is_spread(values):
         return values, vectors
-    root = cholesky(x.to(double_dtype(x.dtype)))
     low, high = diagonal(x).aminmax(dim=-1)
-    graded = (high > 1e3 * low) & ~failed(root)
+    if not (graded := high > 1e3 * low).any():
+        return values, vectors
+    root = cholesky(x.to(double_dtype(x.dtype)))
+    graded &= ~failed(root)
     exact = eigh_of_square(root[graded])
     values[graded], vectors[graded] = exact[0].to(values.dtype), exact[1].to(x.dtype)
     return values, vectors

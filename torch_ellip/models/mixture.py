@@ -110,12 +110,14 @@ class _Expectation(NamedTuple):
     def select(self, index: Tensor) -> Self:
         return self
 
+    @property
+    def d(self) -> Tensor:
+        c, p = field_size(self.covariances), self.covariances.shape[-1]
+        return self.share.new_full((), c * p * self.n)
+
     def unit(self) -> Tensor:
         """A centre over its typical matrix, which is not 1 for a Kotz family with a given r."""
-        d = self.share.new_full(
-            (), field_size(self.covariances) * self.covariances.shape[-1] * self.n
-        )
-        return d / self.family.typical(d)
+        return self.d / self.family.typical(self.d)
 
     def assign(self, centers: Tensor, log_proportions: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """Forms and memberships ``(restarts, components, N)``, and each matrix's log-likelihood."""
@@ -151,7 +153,7 @@ class _Expectation(NamedTuple):
         def mean(values: Tensor, function: Callable[[Tensor], Tensor]) -> Tensor:
             return torch.linalg.vecdot(function(values), members).unsqueeze(-1)
 
-        d = q.new_full((), field_size(centers) * p * self.n)
+        d = self.d
         q = q * scale_step(self.family, mean, q, d)[0].exp()
         sums = (members * self.family.weight(q, d)) @ real_entries(self.covariances)
         centers = hermitian(field_view(sums, centers.is_complex()).view(centers.shape))
