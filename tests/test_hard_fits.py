@@ -183,3 +183,8 @@ def test_a_subspace_along_the_axes_is_refused(fit):
     X[:170, 2:] = 0
     with pytest.raises(te.InputError, match="degenerates"):
         fit(X)
+
+
+def test_transport_never_drops_an_imaginary_part():
+    with pytest.raises(RuntimeError, match=r"(?i)type"):
+        te.manifolds.PositiveDefinite().transp(spd(3), spd(3), spd(3, dtype=torch.complex128))

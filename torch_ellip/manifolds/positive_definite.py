@@ -143,7 +143,8 @@ class PositiveDefinite(BaseManifold):
     def transp(self, x: Tensor, y: Tensor, v: Tensor) -> Tensor:
         """Parallel transport along the geodesic: e·v·eᴴ with e = (y·x⁻¹)^½."""
         factor, inverse, root = self._relative(x, y, Power(0.5))
-        return _color(factor @ root @ inverse, v.to(root.dtype)).to(x.dtype)
+        v = v.to(torch.promote_types(v.dtype, root.dtype))
+        return _color(factor @ root @ inverse, v).to(x.dtype)
 
     def geodesic(self, t: float | Tensor, x: Tensor, y: Tensor) -> Tensor:
         if isinstance(t, Tensor):
