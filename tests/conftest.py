@@ -6,6 +6,8 @@ import os
 import pytest
 import torch
 
+from torch_ellip.fitting import compiled
+
 DEVICES = ["cpu", "cuda"] if torch.cuda.is_available() else ["cpu"]
 
 if "PYTEST_XDIST_WORKER" in os.environ:
@@ -30,6 +32,15 @@ def dtype(request):
 @pytest.fixture(params=[torch.float32, torch.complex64], ids=["real32", "complex64"])
 def single(request):
     return request.param
+
+
+@pytest.fixture(params=["kernels", "torch"])
+def both_paths(request, device, monkeypatch):
+    """Run once as users do, and once with the torch code alone."""
+    if request.param == "torch":
+        if device.type != "cpu":
+            pytest.skip("only the CPU has two paths")
+        monkeypatch.setattr(compiled, "applies", lambda batch: False)
 
 
 @pytest.fixture

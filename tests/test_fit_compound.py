@@ -14,6 +14,8 @@ from support import (
 
 import torch_ellip as te
 
+pytestmark = pytest.mark.usefixtures("both_paths")
+
 
 def textured(textures, scatter):
     noise = torch.randn(*textures.shape, len(scatter), dtype=scatter.dtype)

@@ -19,6 +19,8 @@ from support import (
 
 import torch_ellip as te
 
+pytestmark = pytest.mark.usefixtures("both_paths")
+
 MARONNA = te.Maronna(lambda t: (1 + t).rsqrt(), lambda t: 7 / (2 + t))
 FAMILIES = [
     te.Gaussian(),

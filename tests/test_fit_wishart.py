@@ -20,6 +20,8 @@ from support import (
 
 import torch_ellip as te
 
+pytestmark = pytest.mark.usefixtures("both_paths")
+
 FAMILIES = [
     te.Gaussian(),
     STUDENT,

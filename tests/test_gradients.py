@@ -14,7 +14,9 @@ from support import (
 )
 
 import torch_ellip as te
-from torch_ellip.estimators import wishart_gradients
+from torch_ellip.fitting import compiled_gradients
+
+pytestmark = pytest.mark.usefixtures("both_paths")
 
 TIGHT = {"tol": 1e-13}
 
@@ -173,7 +175,7 @@ def test_the_wishart_fast_path_agrees_with_autograd(family, dtype, monkeypatch):
         return factor.mH @ for_data @ factor, for_weights
 
     fast = gradients()
-    monkeypatch.setattr(wishart_gradients, "applies", lambda *_: False)
+    monkeypatch.setattr(compiled_gradients, "applies", lambda *_: False)
     for found, expected in zip(fast, gradients()):
         assert_close(found, expected, 1e-6)
 

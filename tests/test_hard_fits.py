@@ -22,6 +22,8 @@ from torch_ellip._geoopt import ManifoldParameter
 from torch_ellip.linalg.functions import decomposed_function
 from torch_ellip.linalg.spectra import Log
 
+pytestmark = pytest.mark.usefixtures("both_paths")
+
 METHODS = ["auto", "cg", "adam"]
 
 

@@ -17,12 +17,13 @@ import torch_ellip as te
 pytestmark = pytest.mark.host
 
 LAYERS = [
-    {"errors"},
+    {"errors", "kernels"},
     {"_arrays", "_geoopt"},
     {"families", "linalg"},
     {"solver"},
     {"manifolds"},
     {"distributions", "optim"},
+    {"fitting"},
     {"estimators"},
     {"models"},
     {"nn", "sklearn", "diagnostics"},

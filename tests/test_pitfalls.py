@@ -12,6 +12,8 @@ from support import STUDENT, assert_close, assert_same_scatter, double, matrices
 import torch_ellip as te
 from torch_ellip import sklearn
 
+pytestmark = pytest.mark.usefixtures("both_paths")
+
 M = te.manifolds.PositiveDefinite()
 # Layers take what a network gives them, and check only that it is finite.
 CHECKED = {k: v for k, v in (CENTRES | DECISIONS).items() if k not in ("WishartPool", "ReEig")}

@@ -8,6 +8,8 @@ from support import C64, C128, F32, F64, double, field, forms, matrices, spd, tr
 
 import torch_ellip as te
 
+pytestmark = pytest.mark.usefixtures("both_paths")
+
 
 def draw(seed):
     torch.manual_seed(seed)

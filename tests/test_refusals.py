@@ -6,6 +6,8 @@ from support import STUDENT, assert_same_scatter, matrices, vectors
 
 import torch_ellip as te
 
+pytestmark = pytest.mark.usefixtures("both_paths")
+
 
 @pytest.mark.parametrize("entry", (CENTRES | DECISIONS).values(), ids=CENTRES | DECISIONS)
 def test_matrices_stacked_on_the_last_axis(entry):

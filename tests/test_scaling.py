@@ -9,7 +9,7 @@ import torch
 from support import ROOT, STUDENT, array, assert_close, free_port, matrices, vectors
 
 import torch_ellip as te
-from torch_ellip.estimators import samples
+from torch_ellip.fitting.samples import base as samples
 
 FITS = {
     "wishart": (matrices, lambda S, **o: te.fit_wishart(S, 10, STUDENT, **o).center),
@@ -25,6 +25,7 @@ FITS = {
 }
 
 
+@pytest.mark.usefixtures("both_paths")
 @pytest.mark.parametrize(("make", "fit"), FITS.values(), ids=FITS)
 @pytest.mark.parametrize("weighted", [False, True])
 def test_blocks_change_nothing(make, fit, weighted, dtype, monkeypatch):

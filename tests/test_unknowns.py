@@ -7,6 +7,8 @@ from support import F64, array, assert_close, assert_same_scatter, matrices, spd
 
 import torch_ellip as te
 
+pytestmark = pytest.mark.usefixtures("both_paths")
+
 
 def test_n_and_nu_from_3000_matrices(dtype):
     S = torch.stack(

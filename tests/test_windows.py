@@ -5,6 +5,8 @@ from support import STUDENT, assert_close, assert_same_scatter, forms, matrices,
 import torch_ellip as te
 from torch_ellip.estimators import windows
 
+pytestmark = pytest.mark.usefixtures("both_paths")
+
 
 @pytest.mark.parametrize("block", [2**19, 40])
 def test_each_pixel_gets_its_windows_fit(block, dtype, monkeypatch):

@@ -24,7 +24,7 @@ from .families import (
     Tyler,
     Weibull,
 )
-from .solver.failures import Status
+from .fitting.failures import Status
 
 __version__ = "0.1.0"
 

@@ -23,7 +23,7 @@ _FLOATS: dict[np.dtype, torch.dtype] = {
     np.dtype(np.complex64): torch.complex64,
     np.dtype(np.complex128): torch.complex128,
 }
-_NUMPY = {dtype: numpy_dtype for numpy_dtype, dtype in _FLOATS.items()}
+NUMPY_DTYPES = {dtype: numpy_dtype for numpy_dtype, dtype in _FLOATS.items()}
 _CPU = torch.device("cpu")
 
 
@@ -81,7 +81,7 @@ def load(array: Array, dtype: torch.dtype, device: torch.device) -> Tensor:
     if isinstance(array, Tensor):
         moved = array.to(device).to(dtype, memory_format=torch.contiguous_format)
         return _savable(moved.resolve_conj().resolve_neg().contiguous())
-    return torch.from_numpy(np.array(array, dtype=_NUMPY[dtype], order="C")).to(device)
+    return torch.from_numpy(np.array(array, dtype=NUMPY_DTYPES[dtype], order="C")).to(device)
 
 
 def as_tensor(value: Any, name: str) -> Tensor:
@@ -184,26 +184,37 @@ def without_autocast(device: torch.device) -> contextlib.AbstractContextManager[
     return contextlib.nullcontext()
 
 
-def split_batch(array: Array, batch: torch.Size, event_dims: int, size: int) -> Iterator[Array]:
-    """Broadcast to ``batch``, flatten it, and yield ``size`` problems at a time."""
+def split_batch(
+    array: Array, batch: torch.Size, event_dims: int, size: int, index: Tensor | None = None
+) -> Iterator[Array]:
+    """Broadcast to ``batch``, flatten it, and yield ``size`` problems at a time, of all or those
+    at ``index``. No more than that is ever copied, unless a gradient needs the whole.
+    """
     event = tuple(array.shape[array.ndim - event_dims :])
-    count = batch.numel()
-    if isinstance(array, Tensor):
-        array = array.expand(batch + event)
+    whole = batch.numel()
+    if tuple(array.shape) != (*batch, *event):
+        expand = Tensor.expand if isinstance(array, Tensor) else np.broadcast_to
+        array = expand(array, (*batch, *event))  # type: ignore[arg-type]
+    if isinstance(array, Tensor) and array.requires_grad and torch.is_grad_enabled():
         # One split keeps the backward pass linear in the batch; a slice per chunk would not.
-        if count <= size or len(batch) < 2 or array.is_contiguous() or array.requires_grad:
-            flat = array.reshape(count, *event)
-            yield from (flat,) if count <= size else flat.split(size)
-            return
+        flat = array.reshape(whole, *event)
+        flat = flat if index is None else flat.index_select(0, index)
+        yield from (flat,) if len(flat) <= size else flat.split(size)
+    elif index is None and (whole <= size or is_flat(array, batch)):
+        rows = array.reshape(whole, *event)
+        starts = range(0, whole, size)
+        yield from (rows,) if whole <= size else (rows[start : start + size] for start in starts)
     else:
-        array = np.broadcast_to(array, (*batch, *event))
-        if count <= 1 or len(batch) < 2 or array.flags.c_contiguous:
-            rows = array.reshape(count, *event)
-            yield from (rows[start : start + size] for start in range(0, max(count, 1), size))
-            return
-    for start in range(0, count, size):
-        index = np.unravel_index(np.arange(start, min(start + size, count)), batch)
-        if size == 1:  # A view: one problem may be larger than memory.
-            yield array[tuple(int(i[0]) for i in index)][None]
-        else:
-            yield array[index]
+        numbers = np.arange(whole) if index is None else index.numpy(force=True)
+        for start in range(0, len(numbers), size):
+            some = np.unravel_index(numbers[start : start + size], batch) if batch else ()
+            # One problem may be larger than memory, so it comes as a view.
+            alone = not batch or len(some[0]) == 1
+            yield array[tuple(int(i[0]) for i in some)][None] if alone else array[some]
+
+
+def is_flat(array: Array, batch: torch.Size) -> bool:
+    """Whether ``array``, which has the shape ``batch`` in front, can be flattened in place."""
+    return len(batch) < 2 or (
+        array.is_contiguous() if isinstance(array, Tensor) else array.flags.c_contiguous
+    )

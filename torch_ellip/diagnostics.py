@@ -22,9 +22,9 @@ from .distributions.constraints import factorize
 from .distributions.densities import bartlett_shapes
 from .errors import InputError, first, require_choice
 from .estimators import WishartFit, fit_wishart
-from .estimators.matrix_checks import matrix_statuses
 from .families import DensityGenerator, Gaussian
 from .families.base import Parameter, require_density
+from .fitting.samples.matrix_checks import matrix_defects
 from .linalg.basics import factor_logdet, field_size, real_entries, trace, traceless
 from .linalg.defects import rounding_tolerance
 from .linalg.factor import cholesky, whitener
@@ -138,9 +138,8 @@ def _checked(S: Any, fit: WishartFit) -> Tensor:
         p = center.shape[-1]
         raise InputError(f"S must have shape (..., K, {p}, {p}); got {tuple(S.shape)}.")
     batch = broadcast_shapes(S=S.shape[:-3], fit=center.shape[:-2])
-    statuses = matrix_statuses(S.detach(), rounding_tolerance(stored_dtype(given)))
-    statuses = statuses * fit.converged.unsqueeze(-1)
-    if statuses.any():
+    statuses = matrix_defects(S.detach(), rounding_tolerance(stored_dtype(given)))
+    if statuses is not None and (statuses := statuses * fit.converged.unsqueeze(-1)).any():
         raise InputError(
             f"{first('S', statuses)} holds NaN or infinity, or is not a Hermitian positive "
             "semidefinite matrix. Remove or repair it."

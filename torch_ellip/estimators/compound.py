@@ -6,118 +6,107 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .._arrays import as_array, device_of
 from ..errors import InputError
 from ..families import StudentT, Tyler
 from ..families.base import Parameter
 from ..families.weights import Textured
-from ..linalg.basics import factor_logdet, identity_like, real_view
-from ..linalg.factor import cholesky, whitener
-from ..solver.failures import Status, status_of
-from ..solver.loop import per_problem
-from .arguments import as_bounded
-from .driver import Column
-from .elliptical import EllipticalJob
-from .pipeline import Guess, Outputs, blank, estimate, for_survivors
-from .problem import Problem, Settings
+from ..fitting.arguments import as_bounded, is_auto
+from ..fitting.batch import Batch, Request, as_batch
+from ..fitting.engine import eager, fit
+from ..fitting.failures import is_lost
+from ..fitting.samples import VectorSamples
+from ..fitting.settings import Settings
+from ..fitting.solution import Solution
+from ..linalg.basics import factor_logdet, real_view
+from ..solver.collective import Ranks
+from ..solver.loop import choose
+from .fields import Fields
+from .pilots import effective_count, from_pilot
 from .regularization import chosen_floor, nearest_form
 from .results import CompoundGaussianFit
+from .shrinkage import with_chosen_shrinkage
 
 # Without regularization the likelihood has no minimum, so ε stays this far below the nearest
 # samples: too small to move a stationary point, and enough to keep a collapse finite.
 _LEAST_FLOOR = {"auto": 1e-40, "cg": 1e-10, "adam": 1e-10}
-_PILOT_OUTPUTS = ("forms", "location", "scatter")
 
 
-class CompoundJob(EllipticalJob):
-    def __init__(self, regularization: Any, settings: Settings) -> None:
-        super().__init__(Tyler(), "joint", settings)
-        self.regularization = regularization
-
-    def check_family(self) -> None:
-        if self.settings.method != "auto" and self.ranks.size > 1:
-            raise InputError('Textures cannot be descended across ranks. Use method="auto".')
-
-    def add_columns(self) -> None:
-        super().add_columns()
-        if not (isinstance(self.regularization, str) and self.regularization == "auto"):
-            given = as_bounded(self.regularization, "regularization", math.inf, self.home)
-            self.columns["regularization"] = Column(given)
-
-    def event_shapes(self) -> dict[str, tuple[int, ...]]:
-        return super().event_shapes() | {
-            "textures": (self.count,),
-            "regularization": (),
-            "collapsed": (),
-        }
-
-    def estimate(self, problem: Problem, guess: Guess, rows: dict[str, Tensor]) -> Outputs:
-        """The likelihood has many local minima, so it is entered from Tyler's joint estimate."""
-        given = rows.get("regularization")
-        pilot = self._pilot(problem, self.tracked and given is None)
-        found = [pilot.get(key) for key in _PILOT_OUTPUTS]
-        return for_survivors(pilot["verdict"], self._refine, problem, guess, given, *found)
-
-    def fit(
-        self, X: Any, sample_weight: Any, shrinkage: Any, init: Any = None
-    ) -> CompoundGaussianFit:
-        return CompoundGaussianFit(**self.run(X, sample_weight, shrinkage, init))
-
-    def _pilot(self, problem: Problem, tracked: bool) -> Outputs:
-        tuned = self.settings._replace(method="auto", keep_history=False, max_iter=None)
-        tyler = estimate(problem, Guess(), tuned, tracked)
-        few = problem.samples.effective_count().squeeze(-1) <= 2 * problem.samples.p + 4
-        (index,) = (few & (tyler["verdict"] > 0)).nonzero(as_tuple=True)
-        if not len(index):
-            return tyler
-        # With few samples Tyler's estimate may not exist, but one with lighter tails does.
-        student = StudentT(4.0 * problem.samples.c * problem.samples.p)
-        other = estimate(problem.select(index)._replace(family=student), Guess(), tuned, tracked)
-        if "forms" in other:
-            sound = per_problem(
-                status_of(other["verdict"]) <= Status.NOT_CONVERGED, other["scatter"]
-            )
-            scatter = torch.where(sound, other["scatter"], identity_like(other["scatter"]))
-            unit = (factor_logdet(cholesky(scatter)) / problem.samples.p).exp()
-            other["forms"] = other["forms"] * unit.unsqueeze(-1)
-        for key in ("verdict", *_PILOT_OUTPUTS):
-            if key in other:
-                rows = tyler.get(key, blank(other[key], problem.samples.size))
-                tyler[key] = rows.index_copy(0, index, other[key])
+def _pilot(batch: Batch, tracked: bool) -> Solution:
+    """The likelihood has many local minima, so it is entered from Tyler's joint estimate."""
+    settings = batch.settings.for_pilot()._replace(max_iter=None)
+    batch = batch._replace(settings=settings, tracked=tracked).with_rows(whitener=None, origin=None)
+    tyler = fit(batch)
+    # With few samples Tyler's estimate may not exist, but one with lighter tails does.
+    few = (tyler.verdicts > 0) & (effective_count(batch).squeeze(-1) <= 2 * batch.p + 4)
+    if not few.any():
         return tyler
+    other = fit(batch.with_family(StudentT(4.0 * batch.c * batch.p)))
+    whitener, forms = other.values.whitener, other.values.forms
+    assert whitener is not None and forms is not None
+    # The forms at determinant 1. A problem that is lost must not send NaN into the gradient.
+    whitener = choose(is_lost(other.verdicts), torch.ones_like(whitener), whitener)
+    forms = forms.nan_to_num(1) * (factor_logdet(whitener) / -batch.p).exp().unsqueeze(-1)
+    other = other._replace(values=other.values._replace(forms=forms), state=None)
+    return choose(few, other, tyler)
 
-    def _refine(
-        self,
-        problem: Problem,
-        guess: Guess,
-        given: Tensor | None,
-        forms: Tensor,
-        location: Tensor,
-        scatter: Tensor,
-    ) -> Outputs:
-        samples = problem.samples
-        if given is None:
-            floor = chosen_floor(samples, forms)
-            used = floor / samples.c
-        else:
-            least = _LEAST_FLOOR[self.settings.method] * nearest_form(samples, forms)
-            floor, used = torch.maximum(samples.c * given, least), given
-        guess = Guess(
-            whitener(scatter.detach()) if guess.whitener is None else guess.whitener,
-            real_view(location.detach()).unsqueeze(-1) if guess.origin is None else guess.origin,
-        )
-        outputs = estimate(
-            problem._replace(family=Textured(floor)), guess, self.settings, self.tracked
-        )
-        if "forms" not in outputs:
-            return outputs
-        limits = torch.finfo(samples.result_dtype)
-        collapsed = (samples.c * used < floor) & (samples.least(outputs["forms"].detach()) < floor)
-        return outputs | {
-            "weights": outputs["weights"].clamp_max(limits.max),
-            "textures": ((outputs["forms"] + floor) / problem.d).clamp_min(limits.tiny),
-            "regularization": used.squeeze(-1),
-            "collapsed": collapsed.squeeze(-1),
-        }
+
+def _floor(batch: Batch, pilot: Solution, given: Parameter | None) -> Tensor:
+    """c·ε, ``(B, 1)``."""
+    if given is None:
+        return from_pilot(batch, pilot, lambda x, q: chosen_floor(x.samples, q), pilot.values.forms)
+    nearest = from_pilot(batch, pilot, lambda x, q: nearest_form(x.samples, q), pilot.values.forms)
+    return (_LEAST_FLOOR[batch.settings.method] * nearest).clamp_min(batch.c * given)
+
+
+def _least_form(batch: Batch, forms: Tensor) -> Tensor:
+    weights = batch.rows.sample_weight
+    forms = forms if weights is None else forms.masked_fill(weights == 0, torch.inf)
+    padded = torch.nn.functional.pad(forms, (0, 1), value=torch.inf)
+    return batch.ranks.min(padded.amin(-1, keepdim=True))
+
+
+@eager
+def compound_fit(request: Request, regularization: Any, settings: Settings) -> CompoundGaussianFit:
+    """The request's family and location are ignored."""
+    ranks = Ranks(settings.process_group)
+
+    def checked() -> Request:
+        if settings.method != "auto" and ranks.size > 1:
+            raise InputError('Textures cannot be descended across ranks. Use method="auto".')
+        data, given = as_array(request.data, request.name), None
+        if not is_auto(regularization):
+            given = as_bounded(regularization, "regularization", math.inf, device_of(data))
+        return request._replace(data=data, family=Textured(given), location="joint")
+
+    batch = as_batch(ranks.together(checked), settings._replace(exact=True))
+    (given,) = batch.rows.parameters
+    batch = with_chosen_shrinkage(batch.with_family(Tyler()))
+    pilot = _pilot(batch, batch.tracked and given is None)
+    floor, rows, first = _floor(batch, pilot, given), batch.rows, pilot.values
+    assert first.whitener is not None and first.location is not None
+    batch = batch.with_family(Textured(floor)).with_rows(
+        whitener=first.whitener.detach() if rows.whitener is None else rows.whitener,
+        origin=real_view(first.location.detach())[..., None]
+        if rows.origin is None
+        else rows.origin,
+        verdicts=pilot.verdicts,
+    )
+    solution = fit(batch)
+    fields, forms, limits = Fields(batch, solution), solution.values.forms, torch.finfo(batch.dtype)
+    assert forms is not None
+    used = floor / batch.c if given is None else torch.zeros_like(floor) + given
+    collapsed = (batch.c * used < floor) & (_least_form(batch, forms.detach()) < floor)
+    found = fields.of_vectors()
+    found.update(weights=found["weights"].clamp_max(limits.max), family=Tyler())
+    return CompoundGaussianFit(
+        **found,
+        textures=fields.real(((forms + floor) / (batch.c * batch.p)).clamp_min(limits.tiny)),
+        regularization=fields.real(
+            used.squeeze(-1).masked_fill(is_lost(solution.verdicts), math.nan)
+        ),
+        collapsed=fields.shaped(collapsed.squeeze(-1)),
+    )
 
 
 def fit_compound_gaussian(
@@ -152,4 +141,5 @@ def fit_compound_gaussian(
     settings = Settings(
         method, tol, max_iter, on_failure, keep_history, progress, device, process_group
     )
-    return CompoundJob(regularization, settings).fit(X, sample_weight, shrinkage, init)
+    request = Request(VectorSamples, "X", X, Tyler(), 1.0, "joint", sample_weight, shrinkage, init)
+    return compound_fit(request, regularization, settings)

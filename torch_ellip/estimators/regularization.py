@@ -6,7 +6,7 @@ It uses only those forms, so the fit stays affine equivariant.
 import torch
 from torch import Tensor
 
-from .samples import Samples
+from ..fitting.samples import Samples
 
 _CANDIDATES = 12
 # The largest candidate is this far, in log q, above the geometric mean: nearly Gaussian weights.

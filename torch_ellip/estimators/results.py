@@ -1,15 +1,18 @@
 """What the fits return."""
 
 from dataclasses import dataclass
+from typing import Any
 
 import scipy.special
 from torch import Tensor
 
+from .._arrays import as_weights
 from ..distributions import CompoundGaussian, Elliptical, EllipticalWishart
 from ..families import Family
 from ..families.base import require_density
+from ..fitting.failures import Status
 from ..linalg.basics import field_size
-from ..solver.failures import Status
+from .median import weighted_median
 
 
 def _span(values: Tensor) -> str:
@@ -114,12 +117,14 @@ class EllipticalFit(Fit):
 
     location: Tensor
     scatter: Tensor
+    # The median weight over all ranks, which no rank could find alone later.
+    _shared_median: Tensor | None
 
     def distribution(self) -> Elliptical | CompoundGaussian:
         """The fitted law, for a family with a density."""
         return Elliptical(self.location, self.scatter, require_density(self.family, "A law"))
 
-    def scaled_scatter(self, sample_weight: Tensor | None = None) -> Tensor:
+    def scaled_scatter(self, sample_weight: Any = None) -> Tensor:
         """The scatter in the data's units, also for a family that fixes no scale.
 
         The scale then gives the median sample a Gaussian's median distance, so that Gaussian data
@@ -128,12 +133,13 @@ class EllipticalFit(Fit):
         if self.family.fixes_scale:
             return self.scatter
         p, c = self.scatter.shape[-1], field_size(self.scatter)
-        weights, order = self.weights.sort(-1)
-        mass = (weights > 0).double()
-        if sample_weight is not None:
-            mass = mass * sample_weight.expand_as(mass).gather(-1, order)
-        middle = (mass.cumsum(-1) < mass.sum(-1, keepdim=True) / 2).sum(-1, keepdim=True)
-        median = p / weights.gather(-1, middle) - self._floor()
+        middle = self._shared_median
+        if middle is None:
+            if sample_weight is not None:
+                count, device = self.weights.shape[-1], self.weights.device
+                sample_weight = as_weights(sample_weight, "sample_weight", count, device)
+            middle = weighted_median(self.weights, sample_weight)
+        median = p / middle - self._floor()
         return self.scatter * (c * median / float(scipy.special.chdtri(c * p, 0.5))).unsqueeze(-1)
 
     def _floor(self) -> Tensor | float:

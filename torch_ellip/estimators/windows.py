@@ -1,7 +1,7 @@
 """A fit for the window around each pixel of an image."""
 
 import numbers
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -19,15 +19,17 @@ from .._arrays import (
 from ..errors import InputError, require_choice, subscript
 from ..families import Family, Gaussian
 from ..families.base import Parameter, require_density
+from ..fitting.batch import Request
+from ..fitting.progress import progress_of
+from ..fitting.samples import VectorSamples, block_size
+from ..fitting.settings import Settings
 from ..linalg.basics import apply_to_rows, congruence, squared_norm, trace
 from ..linalg.factor import whitener
-from ..solver.progress import progress_bar
-from .elliptical import EllipticalJob
-from .problem import Settings
+from .elliptical import elliptical_fit
 from .results import WindowFit
-from .samples import block_size
-from .wishart import WishartJob
+from .wishart import wishart_fit, wishart_request
 
+_NAME = "the window at image"
 _REPORT = ("converged", "status", "iterations", "residual")
 
 
@@ -55,12 +57,16 @@ def _corners(span: slice, size: int, length: int) -> np.ndarray:
     return np.clip(np.arange(length)[span] - size // 2, 0, length - size)
 
 
-class _Scan:
-    def __init__(
-        self, image: Array, size: tuple[int, int], job: Any, shrinkage: Any, device: torch.device
-    ) -> None:
-        self.image, self.size, self.job, self.shrinkage = image, size, job, shrinkage
-        self.device, self.masked = device, job.settings.on_failure == "mask"
+class _Scan(NamedTuple):
+    image: Array
+    size: tuple[int, int]
+    request: Request
+    settings: Settings
+    device: torch.device
+
+    @property
+    def masked(self) -> bool:
+        return self.settings.on_failure == "mask"
 
     def _usable(self, pixels: Tensor) -> Tensor:
         entries = pixels.flatten(2)
@@ -87,13 +93,17 @@ class _Scan:
         if self.masked and not (usable := self._usable(pixels)).all():
             weights = _windows(usable, self.size, *corners) & self._usable(own).view(-1, 1)
             weights = weights.unflatten(0, own.shape[:2])
-        self.job.name, self.job.first_index = "the window at image", (down.start, across.start)
         windows = _windows(pixels, self.size, *corners).unflatten(0, own.shape[:2])
-        fit = self.job.fit(windows, weights, self.shrinkage)
+        request = self.request._replace(
+            data=windows, sample_weight=weights, first_index=(down.start, across.start)
+        )
+        if own.ndim == 4:
+            centres = wishart_fit(request, self.settings)
+            distance = trace(congruence(whitener(centres.center), own))
+            fields = {key: getattr(centres, key) for key in _REPORT}
+            return fields | {"scatter": centres.center, "mahalanobis": distance}
+        fit = elliptical_fit(request, self.settings)
         fields = {key: getattr(fit, key) for key in _REPORT}
-        if isinstance(self.job, WishartJob):
-            distance = trace(congruence(whitener(fit.center), own))
-            return fields | {"scatter": fit.center, "mahalanobis": distance}
         distance = squared_norm(apply_to_rows(whitener(fit.scaled_scatter()), own - fit.location))
         return fields | {"scatter": fit.scatter, "location": fit.location, "mahalanobis": distance}
 
@@ -136,22 +146,29 @@ def fit_windows(
             f"image must be (H, W, p) vectors or, with n, (H, W, p, p) matrices; got {shape}."
         )
     settings = Settings(tol=tol, max_iter=max_iter, on_failure=on_failure)
-    job: Any = EllipticalJob(family, location, settings)
+    request = Request(VectorSamples, _NAME, None, family, 1.0, location, shrinkage=shrinkage)
     if n is not None:
         require_square(shape, "image")
-        job = WishartJob(n, require_density(family, "An image of matrices", known=False), settings)
+        family = require_density(family, "An image of matrices", known=False)
+        request = wishart_request(_NAME, None, n, family, shrinkage=shrinkage)
     height, width, p = shape[:3]
     remedy = f"Is p = {p:,} meant? The channels belong in the last axis."
     require_memory(
         height * width * p * p * result_dtype(image).itemsize, home, "The result", remedy
     )
-    scan = _Scan(image, _window_size(size, shape), job, shrinkage, torch.device(device or home))
+    scan = _Scan(
+        image,
+        _window_size(size, shape),
+        request,
+        settings,
+        torch.device(home if device is None else device),
+    )
     reals = scan.size[0] * scan.size[1] * int(np.prod(shape[2:])) + p * p
     pixels = max(1, (8 if scan.device.type == "cpu" else 1) * block_size(scan.device) // reals)
     columns, rows = min(width, pixels), max(1, pixels // width)
 
     fields: dict[str, Any] = {"location": None}
-    with progress_bar(progress, height * width, "window") as advance:
+    with progress_of(height * width, progress, "window") as bar:
         for top in range(0, height, rows):
             for left in range(0, width, columns):
                 place = slice(top, top + rows), slice(left, left + columns)
@@ -161,5 +178,5 @@ def fit_windows(
                             (height, width, *value.shape[2:]), device=home
                         )
                     fields[key][place] = value
-                advance(value.shape[0] * value.shape[1])
+                bar.solved(value.shape[0] * value.shape[1])
     return WindowFit(**fields)

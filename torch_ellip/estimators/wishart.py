@@ -2,62 +2,36 @@
 
 from typing import Any
 
-import torch
-from torch import Tensor
-
-from .._arrays import as_companion, require_square
-from ..errors import InputError
 from ..families import DensityGenerator, Gaussian
-from ..families.base import Parameter, above, require_density
-from .driver import Column, Job
-from .matrix_samples import MatrixSamples
-from .pipeline import Guess, Outputs, estimate
-from .problem import Problem, Settings
+from ..families.base import Parameter
+from ..fitting.batch import Request, as_batch
+from ..fitting.engine import eager, fit
+from ..fitting.samples import MatrixSamples
+from ..fitting.settings import Settings
+from ..fitting.solution import unknown_names
+from .fields import Fields
 from .results import WishartFit
+from .shrinkage import with_chosen_shrinkage
 
 
-class WishartJob(Job):
-    name = "S"
-    kind = MatrixSamples
+def wishart_request(name: str, S: Any, n: Any, family: DensityGenerator, **more: Any) -> Request:
+    return Request(MatrixSamples, name, S, family, n, needs_density=True, **more)
 
-    def __init__(self, n: Any, family: DensityGenerator, settings: Settings) -> None:
-        super().__init__(settings)
-        self.n, self.family = n, family
 
-    def check_shape(self, shape: tuple[int, ...]) -> None:
-        require_square(shape, "S")
-        if len(shape) < 3:
-            raise InputError(
-                f"S must have shape (..., K, p, p); got {shape}. For one matrix, pass S[None]."
-            )
-
-    def add_columns(self) -> None:
-        require_density(self.family, "fit_wishart", known=False).coordinates()
-        if self.n is None:
-            self.family.for_field(self.c, torch.tensor(torch.inf, device=self.home))
-            return
-        n = as_companion(above(self.n, 0, "n", "positive"), "n", torch.float64, self.home)
-        self.columns["n"] = Column(n)
-        self.family.for_field(self.c, n * (self.c * self.p))
-
-    def event_shapes(self) -> dict[str, tuple[int, ...]]:
-        shapes: dict[str, tuple[int, ...]] = {"scatter": (self.p, self.p), "weights": (self.count,)}
-        shapes |= {"count": ()} | ({"scale_variance": ()} if self._estimated() else {})
-        return shapes | ({"n": ()} if self.n is None else {})
-
-    def _estimated(self) -> tuple[str, ...]:
-        return ("n",) * (self.n is None) + self.family.unknowns()
-
-    def estimate(self, problem: Problem, guess: Guess, rows: dict[str, Tensor]) -> Outputs:
-        count = problem.samples.effective_count().detach().squeeze(-1)
-        return estimate(problem, guess, self.settings, self.tracked) | {"count": count}
-
-    def fit(self, S: Any, sample_weight: Any, shrinkage: Any, init: Any = None) -> WishartFit:
-        fields = self.run(S, sample_weight, shrinkage, init)
-        if self.n is not None:
-            fields["n"] = self.columns["n"].values.to(self.dtype.to_real()).expand(self.batch)
-        fields.setdefault("scale_variance", None)
-        return WishartFit(center=fields.pop("scatter"), estimated=self._estimated(), **fields)
+@eager
+def wishart_fit(request: Request, settings: Settings) -> WishartFit:
+    batch = with_chosen_shrinkage(as_batch(request, settings))
+    solution = fit(batch)
+    fields, names = Fields(batch, solution), unknown_names(batch)
+    variance = solution.scale_variance
+    return WishartFit(
+        **fields.common(),
+        center=fields.shaped(solution.values.scatter),
+        n=fields.real(fields.estimated("n")) if "n" in names else fields.given(batch.rows.n),
+        count=fields.real(solution.effective_count),
+        estimated=names,
+        scale_variance=None if variance is None else fields.real(variance),
+    )
 
 
 def fit_wishart(
@@ -108,4 +82,5 @@ def fit_wishart(
     settings = Settings(
         method, tol, max_iter, on_failure, keep_history, progress, device, process_group
     )
-    return WishartJob(n, family, settings).fit(S, sample_weight, shrinkage, init)
+    options = {"sample_weight": sample_weight, "shrinkage": shrinkage, "init": init}
+    return wishart_fit(wishart_request("S", S, n, family, **options), settings)

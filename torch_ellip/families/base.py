@@ -10,10 +10,16 @@ from torch import Tensor
 
 from .._arrays import as_tensor
 from ..errors import InputError, first
+from ..kernels.formulas import Formula
 from .law import RadialLaw
 from .quadrature import QuadratureLaw
 
 Parameter = float | Tensor
+# The weighted mean over a problem's samples, of a function of their values.
+Mean = Callable[[Tensor, Callable[[Tensor], Tensor]], Tensor]
+
+# Weights are evaluated no nearer to q = 0, where some are infinite. Its square is still a float.
+SMALLEST_FORM = 1e-140
 
 
 class Coordinate(NamedTuple):
@@ -40,6 +46,21 @@ class Family:
     fixes_scale = True
     # True where no user's function is involved.
     closed_form = False
+    # Whether the estimate minimizes a loss, which a descent can follow.
+    has_loss = False
+    # Whether only a sample's direction counts. One at the location then takes no part, and a free
+    # location is a median.
+    directional = False
+
+    @property
+    def weighs_alike(self) -> bool:
+        """Whether every weight is 1, so that the sample moments are the estimate."""
+        return False
+
+    def formula(self, d: Any) -> Formula | None:
+        """The weights as kernels know them. A subclass may weigh otherwise, so inherits none."""
+        own = vars(type(self)).get("_formula")
+        return None if own is None else own(self, d)
 
     def weight(self, q: Tensor, d: Tensor) -> Tensor:
         """The weight u(q) of a sample in the scatter."""
@@ -53,7 +74,11 @@ class Family:
         """A q near the root of q·u(q) = d."""
         return d
 
-    def for_field(self, c: int, d: Tensor) -> Self:
+    def rough_scale(self, step: Tensor, q: Tensor, d: Tensor, mean: Mean) -> Tensor:
+        """A δ that brings q·exp(δ) near its law, given the ``step`` that makes it ``typical``."""
+        return torch.nn.functional.hardshrink(step, 2)
+
+    def for_field(self, c: int, d: Parameter) -> Self:
         """This family made ready for data with c reals per entry, or an error if it cannot be."""
         return self
 
@@ -64,6 +89,10 @@ class Family:
         one = torch.ones(1, 1, dtype=torch.float64, device=device)
         weights = self.weight(one, one[0, 0]), self.location_weight(one, one[0, 0])
         return any(weight is not None and weight.requires_grad for weight in weights)
+
+    def coordinates(self) -> list[Coordinate]:
+        """The unconstrained coordinates in which the unknown parameters are searched for."""
+        return []
 
     def parameters(self) -> dict[str, Any]:
         return {name: getattr(self, name) for name in self.parameter_names}
@@ -100,6 +129,8 @@ class DensityGenerator(Family):
     the class attribute ``parameter_names``.
     """
 
+    has_loss = True
+
     def log_h(self, q: Tensor, d: Tensor) -> Tensor:
         """log h(q), up to a term that does not depend on q."""
         raise NotImplementedError(f"{type(self).__name__} must define log_h(self, q, d).")
@@ -124,12 +155,28 @@ class DensityGenerator(Family):
     def typical(self, d: Tensor) -> Tensor:
         return self.law(d).peak(d)
 
+    def rough_scale(self, step: Tensor, q: Tensor, d: Tensor, mean: Mean) -> Tensor:
+        if self.closed_form:
+            return super().rough_scale(step, q, d, mean)
+
+        # A user's likelihood may have several peaks in the scale, or a bounded support.
+        def likelihood(steps: Tensor) -> Tensor:
+            def terms(part: Tensor) -> Tensor:
+                values = self.log_h((part * steps.exp()).clamp_min(SMALLEST_FORM), d)
+                return values.masked_fill(part <= SMALLEST_FORM, 0)
+
+            return (mean(q, terms) + d / 2 * steps).nan_to_num(-torch.inf)
+
+        offsets = torch.linspace(-4, 4, 65, dtype=q.dtype, device=q.device).view(-1, 1, 1)
+        steps = torch.cat([torch.zeros_like(step)[None], step + offsets])
+        best = torch.cat([likelihood(some) for some in steps.split(11)]).argmax(0, keepdim=True)
+        return steps.gather(0, best)[0]
+
     def magnitude(self, d: Tensor) -> Tensor:
         """The size of the terms that cancel in a normalized log-density."""
         return d
 
     def coordinates(self) -> list[Coordinate]:
-        """The unconstrained coordinates in which the unknown parameters are searched for."""
         if self.unknowns():
             raise InputError(f"{self} cannot estimate its own parameters. Give them values.")
         return []

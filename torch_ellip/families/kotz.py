@@ -6,6 +6,7 @@ from typing import Any, Self
 import torch
 from torch import Tensor
 
+from ..kernels import formulas
 from .base import Coordinate, DensityGenerator, Parameter, above
 from .law import RadialLaw, standard_gamma
 
@@ -24,6 +25,13 @@ class Gaussian(DensityGenerator):
 
     def weight(self, q: Tensor, d: Tensor) -> Tensor:
         return torch.ones_like(q)
+
+    @property
+    def weighs_alike(self) -> bool:
+        return type(self) is Gaussian
+
+    def _formula(self, d: Any) -> formulas.Formula:
+        return formulas.Formula(formulas.GAUSSIAN)
 
     def typical(self, d: Tensor) -> Tensor:
         return d
@@ -56,20 +64,24 @@ class Kotz(DensityGenerator):
 
     def log_h(self, q: Tensor, d: Tensor) -> Tensor:
         log_q = q.clamp_min(torch.finfo(q.dtype).tiny).log()
-        return (self._a() - 1) * log_q - self._tail(log_q)
+        # r and q^b can overflow apart.
+        return (self._a() - 1) * log_q - (self.b * log_q + self._log_r()).exp()
 
-    def _tail(self, log_q: Tensor) -> Tensor:
-        """r·q^b, whose two factors can overflow apart."""
-        log_r = self.r.log() if isinstance(self.r, Tensor) else math.log(self.r)
-        return (self.b * log_q + log_r).exp()
+    def _log_r(self) -> Any:
+        return self.r.log() if isinstance(self.r, Tensor) else math.log(self.r)
 
     def weight(self, q: Tensor, d: Tensor) -> Tensor:
-        return (2 * self.b * self._tail(q.log()) - 2 * (self._a() - 1)) / q
+        return formulas.kotz(q, d, self._a(), self.b, self._log_r())
 
-    def for_field(self, c: int, d: Tensor) -> Self:
+    def _formula(self, d: Any) -> formulas.Formula | None:
+        if self.unknowns():
+            return None
+        return formulas.Formula(formulas.KOTZ, (self._a(), self.b, self._log_r()))
+
+    def for_field(self, c: int, d: Parameter) -> Self:
         above(self.b, 0, "b", "positive")
         above(self.r, 0, "r", "positive")
-        above(self._a(), 1 - d.detach() / 2, "a", "greater than 1 − d/2, where d = c·n·p")
+        above(self._a(), 1 - d / 2, "a", "greater than 1 − d/2, where d = c·n·p")
         return self
 
     def law(self, d: Tensor) -> RadialLaw:
@@ -109,12 +121,16 @@ class _TwoParameterKotz(Kotz):
 class Weibull(_TwoParameterKotz):
     """Kotz with a = b."""
 
+    _formula = Kotz._formula
+
     def _a(self) -> Any:
         return self.b
 
 
 class GeneralizedGaussian(_TwoParameterKotz):
     """Kotz with a = 1: h(q) = exp(−r·q^b)."""
+
+    _formula = Kotz._formula
 
     def _a(self) -> Any:
         return 1.0

@@ -1,14 +1,18 @@
 """The Student t family."""
 
 import math
-from typing import Self
+from typing import Any, Self
 
 import scipy.special
 import torch
 from torch import Tensor
 
+from ..kernels import formulas
 from .base import Coordinate, DensityGenerator, Parameter, above
 from .law import RadialLaw, standard_gamma
+
+# The bounds on log(1 + d/ν), in which the likelihood is regular at the Gaussian limit.
+LOG_TAILS = Coordinate(1.0, 1e-5, 20.0, can_collapse=True)
 
 
 class StudentT(DensityGenerator):
@@ -29,12 +33,15 @@ class StudentT(DensityGenerator):
         return (self.nu + d) / -2 * torch.log1p(q / self.nu)
 
     def weight(self, q: Tensor, d: Tensor) -> Tensor:
-        return (self.nu + d) / (self.nu + q)
+        return formulas.student(q, d, self.nu)
+
+    def _formula(self, d: Any) -> formulas.Formula:
+        return formulas.Formula(formulas.STUDENT, (self.nu,))
 
     def typical(self, d: Tensor) -> Tensor:
         return d
 
-    def for_field(self, c: int, d: Tensor) -> Self:
+    def for_field(self, c: int, d: Parameter) -> Self:
         # An optimizer may have moved a tensor since it was checked.
         above(self.nu, 0, "nu", "positive")
         return self
@@ -43,8 +50,7 @@ class StudentT(DensityGenerator):
         return _StudentLaw(self.in_double(d.device).nu, d)
 
     def coordinates(self) -> list[Coordinate]:
-        # log(1 + d/ν): the likelihood is regular in it at the Gaussian limit.
-        return [Coordinate(1.0, 1e-5, 20.0, can_collapse=True)] if self.nu is None else []
+        return [LOG_TAILS] if self.nu is None else []
 
     def at_coordinates(self, values: list[Tensor], d: Tensor) -> Self:
         return self.replace(nu=d / values[0].expm1()) if values else self

@@ -1,7 +1,7 @@
 """Weight functions with no density, for vectors."""
 
 from collections.abc import Callable
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 import scipy.special
@@ -9,7 +9,8 @@ import torch
 from torch import Tensor
 
 from ..errors import InputError
-from .base import Family
+from ..kernels import formulas
+from .base import Family, Parameter
 
 
 class Tyler(Family):
@@ -17,12 +18,16 @@ class Tyler(Family):
 
     closed_form = True
     fixes_scale = False
+    directional = True
 
     def weight(self, q: Tensor, d: Tensor) -> Tensor:
-        return d / q
+        return formulas.tyler(q, d)
 
     def location_weight(self, q: Tensor, d: Tensor) -> Tensor:
-        return (d / q).sqrt()
+        return formulas.tyler_location(q, d)
+
+    def _formula(self, d: Any) -> formulas.Formula:
+        return formulas.Formula(formulas.TYLER)
 
 
 class Huber(Family):
@@ -40,23 +45,24 @@ class Huber(Family):
             )
         self.quantile = float(quantile)
 
-    def _constants(self, dimension: Tensor) -> tuple[float, float]:
+    def _constants(self, dimension: Parameter) -> tuple[float, float]:
         d = float(dimension)
         corner = float(scipy.special.chdtri(d, 1 - self.quantile))
         return corner, float(scipy.special.chdtr(d + 2, corner)) + corner * (1 - self.quantile) / d
 
-    def for_field(self, c: int, d: Tensor) -> Self:
+    def for_field(self, c: int, d: Parameter) -> Self:
         # Reading d waits for the device, so a fit does it once.
         constants = self._constants(d)
         return self.replace(_constants=lambda _: constants)
 
     def weight(self, q: Tensor, d: Tensor) -> Tensor:
-        corner, consistency = self._constants(d)
-        return corner / consistency / q.clamp_min(corner)
+        return formulas.huber(q, d, *self._constants(d))
 
     def location_weight(self, q: Tensor, d: Tensor) -> Tensor:
-        corner, _ = self._constants(d)
-        return (corner / q.clamp_min(corner)).sqrt()
+        return formulas.huber_location(q, d, self._constants(d)[0])
+
+    def _formula(self, d: Any) -> formulas.Formula:
+        return formulas.Formula(formulas.HUBER, self._constants(d))
 
     def __repr__(self) -> str:
         return f"Huber(quantile={self.quantile:g})"
@@ -76,7 +82,7 @@ class Maronna(Family):
             raise InputError("u1 and u2 must be functions from a tensor of t to its weights.")
         self.u1, self.u2 = u1, u2
 
-    def for_field(self, c: int, d: Tensor) -> Self:
+    def for_field(self, c: int, d: Parameter) -> Self:
         return self.replace(_c=c)
 
     def weight(self, q: Tensor, d: Tensor) -> Tensor:
@@ -92,9 +98,13 @@ class Textured(Family):
     closed_form = True
     parameter_names = ("floor",)
     fixes_scale = False
+    has_loss = True
 
-    def __init__(self, floor: Tensor) -> None:
+    def __init__(self, floor: Parameter | None) -> None:
         self.floor = floor  # c·ε, in the units of q
 
     def weight(self, q: Tensor, d: Tensor) -> Tensor:
-        return d / (q + self.floor)
+        return formulas.textured(q, d, self.floor)
+
+    def _formula(self, d: Any) -> formulas.Formula:
+        return formulas.Formula(formulas.TEXTURED, (self.floor,))

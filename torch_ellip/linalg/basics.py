@@ -18,6 +18,11 @@ def can_branch(x: Tensor) -> bool:
     return _CPU_BRANCHES and x.is_cpu and not is_traced()
 
 
+def can_compile(device: torch.device) -> bool:
+    """Whether kernels serve this device."""
+    return _CPU_BRANCHES and device.type == "cpu"
+
+
 def all_finite(x: Tensor) -> bool:
     """A quick screen: a sum meets every NaN and infinity, though it can also overflow."""
     return cmath.isfinite(x.detach().sum().item())

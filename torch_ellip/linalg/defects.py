@@ -1,6 +1,4 @@
-"""Tests of matrices that cost O(p²) each and do not depend on any channel's units."""
-
-import functools
+"""Tests of matrices that do not depend on any channel's units."""
 
 import torch
 from torch import Tensor
@@ -29,29 +27,6 @@ def asymmetry(x: Tensor) -> Tensor:
     difference = real_entries(x - x.mH)
     # Real parts come in pairs of opposite sign; imaginary parts do not.
     return (difference.abs_() if x.is_complex() else difference).amax(-1)
-
-
-@functools.lru_cache(maxsize=8)
-def skew_probe(p: int, dtype: torch.dtype, device: torch.device) -> Tensor:
-    """A vector orthogonal to the ``real_entries`` of Hermitian matrices, and almost no others.
-
-    Its entries are at least 1 in size, so it shows any one asymmetric entry in full.
-    """
-    noise = torch.arange(2 * p * p, dtype=torch.float64, device=device).square().add(1).sin()
-    parts = (noise + noise.sign()).view(2, p, p)
-    real, imaginary = parts[0].triu(1), parts[1].triu()
-    probe = real - real.T
-    return real_entries(
-        torch.complex(probe, imaginary + imaginary.T) if dtype.is_complex else probe
-    )
-
-
-def excess_products(
-    x: Tensor, diagonals: Tensor, tolerance: float, out: Tensor | None = None
-) -> Tensor:
-    """|xᵢⱼ|² − (1 + tolerance)²·xᵢᵢ·xⱼⱼ, which is nowhere positive in a semidefinite matrix."""
-    rows, columns = diagonals.unsqueeze(-1), diagonals.unsqueeze(-2)
-    return real_product(x, x, out).addcmul_(rows, columns, value=-((1 + tolerance) ** 2))
 
 
 def is_hermitian(x: Tensor, tolerance: float) -> Tensor:

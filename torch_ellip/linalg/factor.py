@@ -111,6 +111,12 @@ def nudge(inverse_factor: Tensor, change: Tensor) -> Tensor:
     return torch.baddbmm(inverse_factor, change * lower, inverse_factor, alpha=-1)
 
 
+def nudge_adjoint(inverse_factor: Tensor, cotangent: Tensor) -> Tensor:
+    """From the cotangent of ``nudge``'s result to that of its change."""
+    lower = _half_mask(cotangent.shape[-1], cotangent.dtype, cotangent.device)
+    return cotangent.bmm(inverse_factor.mH).mul_(lower).neg_()
+
+
 def unwhiten(inverse_factor: Tensor) -> Tensor:
     """The matrix that has this ``whitener``."""
     factor = invert_lower(inverse_factor)

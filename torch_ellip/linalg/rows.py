@@ -22,7 +22,12 @@ def dot_rows(vectors: Tensor, rows: Tensor) -> Tensor:
 
 
 def combine_rows(weights: Tensor, rows: Tensor) -> Tensor:
-    """The sum of the rows ``(B, K, m)`` with weights ``(B, 1, K)``, as ``(B, 1, m)``."""
+    """The sum of the rows ``(B, K, m)`` with weights ``(B, 1, K)``, as ``(B, 1, m)``.
+
+    The problems may share their rows, ``(1, K, m)``.
+    """
+    if len(rows) < len(weights):
+        return (weights.squeeze(1) @ rows[0]).unsqueeze(1)
     if (folds := _folds(rows)) == 1:
         return weights.bmm(rows)
     return weights.reshape(folds, 1, -1).bmm(rows[0].unflatten(0, (folds, -1))).sum(0, True)

@@ -1,30 +1,74 @@
-"""Spread LAPACK calls, which torch makes one after another, over torch's own threads.
+"""Spread kernels, and LAPACK calls that torch makes one after another, over torch's own threads.
 
 Python threads would not do. After each parallel operation torch's OpenMP threads spin for
 milliseconds, so a new thread has to share a core with one, and gains almost nothing. Work given to
 that same team starts at once, obeys ``torch.set_num_threads``, and runs LAPACK serially inside.
 """
 
+import contextlib
 import ctypes
 import functools
-from collections.abc import Callable
+import os
+import signal
+import threading
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from ..kernels.launch import TASK, Team
 from .basics import can_branch
 
-_TASK = ctypes.CFUNCTYPE(None, ctypes.c_void_p)
+_FIRST_PROCESS = os.getpid()
 
 
 @functools.cache
-def _parallel_region() -> Any:
-    """What ``#pragma omp parallel`` compiles to, in the runtime that torch links; or None."""
+def _openmp_entry() -> Any:
     entry = getattr(ctypes.CDLL(torch._C.__file__), "GOMP_parallel", None)
     if entry is not None:
-        entry.argtypes, entry.restype = [_TASK, ctypes.c_void_p, ctypes.c_uint, ctypes.c_uint], None
+        entry.argtypes, entry.restype = [TASK, ctypes.c_void_p, ctypes.c_uint, ctypes.c_uint], None
     return entry
+
+
+def _parallel_region() -> Any:
+    """What ``#pragma omp parallel`` compiles to, in the runtime that torch links; or None.
+
+    A forked child would wait forever for its parent's threads.
+    """
+    return _openmp_entry() if os.getpid() == _FIRST_PROCESS else None
+
+
+def _run_on_team(task: Any, argument: int | None) -> None:
+    # The whole team, since OpenMP ends the threads that a smaller region leaves out.
+    size = torch.get_num_threads()
+    if (region := _parallel_region()) is not None:
+        region(task, argument, size, 0)
+        return
+    with ThreadPoolExecutor(size) as pool:
+        list(pool.map(task, [argument] * size))
+
+
+def team() -> Team:
+    return Team(torch.get_num_threads(), _run_on_team)
+
+
+@contextlib.contextmanager
+def _interrupts_deferred() -> Iterator[None]:
+    """ctypes drops a KeyboardInterrupt that is raised as a callback begins or ends."""
+    handler = signal.getsignal(signal.SIGINT)
+    if not callable(handler) or threading.current_thread() is not threading.main_thread():
+        yield
+        return
+    arrived: list[Any] = []
+    signal.signal(signal.SIGINT, lambda *arguments: arrived.append(arguments))
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGINT, handler)
+        if arrived:
+            handler(*arrived[0])
 
 
 def map_on_threads(function: Callable[[Tensor], Any], pieces: tuple[Tensor, ...]) -> list[Any]:
@@ -44,8 +88,8 @@ def map_on_threads(function: Callable[[Tensor], Any], pieces: tuple[Tensor, ...]
         except BaseException as error:  # ctypes would print it and carry on.
             errors.append(error)
 
-    # The whole team, since OpenMP ends the threads that a smaller region leaves out.
-    _parallel_region()(_TASK(work), None, torch.get_num_threads(), 0)
+    with _interrupts_deferred():
+        _run_on_team(TASK(work), None)
     if errors:
         raise errors[0]
     return results

@@ -1,7 +1,6 @@
 """Mixtures of elliptical Wishart distributions that share n and a family."""
 
 import math
-from collections.abc import Callable
 from typing import Any, NamedTuple, Self
 
 import torch
@@ -10,19 +9,22 @@ from torch import Tensor
 from .._arrays import as_array
 from ..distributions.densities import wishart_constant
 from ..errors import ConvergenceError, InputError
-from ..estimators.equations import scale_step
 from ..families import DensityGenerator, StudentT
 from ..families.base import above, require_density
+from ..fitting.equations import balance, scale_step
+from ..fitting.problem import Problem
+from ..fitting.samples.matrices import MatrixSamples, MatrixView
 from ..linalg.basics import (
     congruence,
     factor_logdet,
     field_size,
-    field_view,
     hermitian,
+    identity_like,
     real_entries,
 )
 from ..linalg.eigen import eigvalsh
 from ..linalg.factor import cholesky, failed, whitener
+from ..solver.collective import Ranks
 from ..solver.loop import Outcome, Progress, iterate
 from .scores import center_scores, forms_and_scores, precisions_and_logdets
 from .subspace import Training, checked_covariances, on_channels, prepare_training
@@ -150,18 +152,18 @@ class _Expectation(NamedTuple):
         mass = members.sum(-1, keepdim=True)
         members, q = (members / mass).flatten(0, 1), q.flatten(0, 1)
 
-        def mean(values: Tensor, function: Callable[[Tensor], Tensor]) -> Tensor:
-            return torch.linalg.vecdot(function(values), members).unsqueeze(-1)
-
-        d = self.d
-        q = q * scale_step(self.family, mean, q, d)[0].exp()
-        sums = (members * self.family.weight(q, d)) @ real_entries(self.covariances)
-        centers = hermitian(field_view(sums, centers.is_complex()).view(centers.shape))
+        # Each component is one problem, and all share the matrices.
+        samples = MatrixSamples(self.covariances[None], members, None, q.device, Ranks())
+        problem = Problem(samples, self.family, q.new_full((), self.n))
+        view = MatrixView(
+            samples, identity_like(centers), None, q * scale_step(problem, q)[0].exp()
+        )
+        centers = balance(problem, view, view.forms).scatter.view(centers.shape)
 
         # An empty component starts again at a matrix that the others explain worst.
         lost = (mass.squeeze(-1) < self.share.min() / 2) | failed(cholesky(centers))
         if lost.any():
-            surprise = likelihoods + d / (2 * p) * factor_logdet(cholesky(self.covariances))
+            surprise = likelihoods + self.d / (2 * p) * factor_logdet(cholesky(self.covariances))
             worst = surprise.topk(centers.shape[1], largest=False).indices
             seeds = self.covariances[worst.gather(1, (lost.cumsum(1) - 1).clamp_min(0))]
             centers = torch.where(lost[..., None, None], seeds * self.unit(), centers)

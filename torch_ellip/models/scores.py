@@ -2,8 +2,8 @@
 
 from torch import Tensor
 
-from ..estimators.problem import SMALLEST_FORM
 from ..families import DensityGenerator
+from ..families.base import SMALLEST_FORM
 from ..linalg.basics import factor_logdet, field_size, real_entries
 from ..linalg.factor import whitener
 

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from ..distributions.constraints import require_finite_vectors
-from ..estimators.any_rank import signal_covariance
+from ..estimators.signals import signal_covariance
 from ..families import Family, Gaussian
 from ..linalg.basics import congruence, hermitian, trace
 from ..linalg.defects import independent_channels

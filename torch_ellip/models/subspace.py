@@ -8,10 +8,11 @@ from torch import Tensor
 
 from .._arrays import as_array, as_shares, device_of, require_square
 from ..errors import InputError
-from ..estimators.matrix_samples import MatrixSamples
-from ..estimators.problem import Settings
-from ..estimators.wishart import WishartJob
+from ..estimators.wishart import wishart_fit, wishart_request
 from ..families import DensityGenerator, StudentT
+from ..fitting.failures import failure, sample_verdict
+from ..fitting.samples import MatrixSamples
+from ..fitting.settings import Settings
 from ..linalg.basics import (
     congruence,
     diagonal,
@@ -24,7 +25,6 @@ from ..linalg.basics import (
 from ..linalg.defects import independent_channels, rank
 from ..linalg.factor import cholesky, failed, invert_lower
 from ..solver.collective import Ranks
-from ..solver.failures import failure, sample_verdict
 
 # Both are well below the sampling error of what they bound.
 CENTER_TOLERANCE = 1e-4
@@ -61,9 +61,8 @@ def on_channels(covariances: Tensor, channels: Tensor, like: Tensor | None = Non
 
 
 def trusted_fit(S: Tensor, n: Any, family: DensityGenerator, weights: Tensor, tol: float) -> Any:
-    job = WishartJob(n, family, Settings(tol=tol, trusted=True))
-    job.name = "X"
-    return job.fit(S, weights, 0.0)
+    request = wishart_request("X", S, n, family, sample_weight=weights)
+    return wishart_fit(request, Settings(tol=tol, trusted=True))
 
 
 class Training(NamedTuple):

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from .._arrays import double_dtype, without_autocast
 from ..errors import InputError
-from ..estimators.any_rank import robust_center
+from ..estimators.centers import robust_center
 from ..families import DensityGenerator
 from ..linalg.basics import hermitian, sandwich
 from ..linalg.factor import whitener

@@ -7,9 +7,9 @@ from torch import Tensor
 
 from .._arrays import as_tensor, without_autocast
 from ..errors import InputError, require_choice
-from ..estimators.any_rank import signal_covariance
-from ..estimators.arguments import as_bounded
+from ..estimators.signals import signal_covariance
 from ..families import Family, Gaussian
+from ..fitting.arguments import as_bounded
 from .base import FamilyLayer
 
 

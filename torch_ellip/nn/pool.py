@@ -5,7 +5,7 @@ from typing import Any
 from torch import Tensor
 
 from ..errors import InputError
-from ..estimators.any_rank import pooled_center
+from ..estimators.centers import pooled_center
 from ..families import DensityGenerator
 from .base import WishartLayer, as_matrices
 

@@ -11,9 +11,9 @@ from .._arrays import as_tensor
 from ..distributions import Elliptical
 from ..errors import InputError, require_choice
 from ..estimators import fit_compound_gaussian, fit_elliptical
-from ..estimators.arguments import as_bounded
 from ..families import DensityGenerator, Family, Gaussian, Huber
 from ..families.base import require_family
+from ..fitting.arguments import as_bounded
 from ..linalg.basics import apply_to_rows, squared_norm
 from ..linalg.factor import whitener
 from ..models.signals import trial_covariances

@@ -1,1 +1,1 @@
-"""What every iterative estimator shares: the loop, the implicit gradient and the collectives."""
+"""What the fits, the Fréchet mean and the optimizers share: the loop, the adjoint, the ranks."""

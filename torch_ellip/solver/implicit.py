@@ -13,6 +13,10 @@ from .collective import Ranks
 
 Equation = Callable[[Tensor], Tensor]
 
+UNSOLVED_ADJOINT = (
+    "The gradient of a fit did not converge: its solution is nearly degenerate. "
+    "Add samples or shrinkage."
+)
 _RESTART = 40
 _MAX_ITER = 4000
 
@@ -48,10 +52,7 @@ def solve_linear(operator: Equation, target: Tensor, tolerance: Tensor | float) 
         solution = torch.addcmul(solution, length, direction)
         residual = torch.addcmul(residual, length, image, value=-1)
         earlier = [*earlier, (direction, image)] if len(earlier) < _RESTART else []
-    raise ConvergenceError(
-        "The gradient of a fit did not converge: its solution is nearly degenerate. "
-        "Add samples or shrinkage."
-    )
+    raise ConvergenceError(UNSOLVED_ADJOINT)
 
 
 def adjoint_of(equation: Equation, tolerance: Tensor | float, ranks: Ranks) -> Equation:

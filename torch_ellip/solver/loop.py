@@ -22,7 +22,8 @@ def map_tensors(function: Callable[..., Tensor], tree: Any, *others: Any) -> Any
 
 
 def take(tree: Any, index: Tensor) -> Any:
-    return map_tensors(lambda x: x.index_select(0, index), tree)
+    """Some problems' rows. A tensor with no axes belongs to all problems."""
+    return map_tensors(lambda x: x.index_select(0, index) if x.ndim else x, tree)
 
 
 def put(tree: Any, index: Tensor, values: Any) -> Any:

@@ -1,0 +1,88 @@
+"""The robust centre of sample covariances of any rank, as layers need it."""
+
+from typing import Any, NamedTuple
+
+from torch import Tensor
+
+from .._arrays import as_weights
+from ..families import DensityGenerator
+from ..fitting.batch import as_batch
+from ..fitting.engine import eager, fit
+from ..fitting.settings import Settings
+from ..linalg.basics import diagonal, identity_like, trace
+from ..linalg.factor import unwhiten
+from ..solver.collective import Ranks
+from .any_rank import channel_scales, least_shrinkage, outer
+from .fields import Fields
+from .shrinkage import with_chosen_shrinkage
+from .wishart import wishart_request
+
+# Matrices that passed through half precision are indefinite by more than their dtype's rounding.
+_ESCALATION = (1.0, 1e2, 1e3, 1e4, 1e7)
+
+
+class Center(NamedTuple):
+    """The robust centre of sample covariances, at their scale.
+
+    ``whitener`` is in double precision and carries the gradient; ``value`` has none. ``empty``
+    flags the sets that are all zero, whose centre means nothing, and is None if there are none.
+    """
+
+    value: Tensor
+    whitener: Tensor
+    empty: Tensor | None
+
+
+@eager
+def robust_center(
+    matrices: Tensor,
+    n: float,
+    family: DensityGenerator,
+    weights: Any = None,
+    shrinkage: Any = 0.0,
+    process_group: Any = None,
+) -> Center:
+    """The centre of each set ``(..., K, p, p)``. Zero matrices take no part."""
+    present, empty, ranks = trace(matrices.detach()) != 0, None, Ranks(process_group)
+    if process_group is not None or not (present.numel() and present.all()):
+        if (flags := ranks.sum(present.sum(-1)) == 0).any():
+            matrices = matrices + flags[..., None, None, None] * identity_like(matrices)
+            present, empty = present | flags.unsqueeze(-1), flags
+        if weights is not None:
+            weights = as_weights(weights, "weights", present.shape[-1], present.device)
+        weights = present if weights is None else weights * present
+
+    def attempt(data: Tensor, on_failure: str, amount: Any) -> tuple[Tensor, Tensor, Tensor]:
+        """The centre, its whitener, and where the fit failed."""
+        request = wishart_request("input", data, n, family, sample_weight=weights, shrinkage=amount)
+        options = {"trusted": True, "exact": True, "lean": True, "process_group": process_group}
+        batch = with_chosen_shrinkage(as_batch(request, Settings(on_failure=on_failure, **options)))
+        solution = fit(batch)
+        shaped, values = Fields(batch, solution).shaped, solution.values
+        center, whitener = shaped(values.scatter), shaped(values.whitener)
+        return center * n, whitener * n**-0.5, shaped(solution.verdicts != 0)
+
+    center, whitener, failed = attempt(matrices, "mask", shrinkage)
+    if not failed.any():
+        return Center(center, whitener, empty)
+
+    fixed = matrices.detach()
+    shapes = ranks.sum((diagonal(fixed) / trace(fixed).unsqueeze(-1)).nan_to_num(0, 0, 0).sum(-2))
+    scales = channel_scales(shapes / shapes.sum(-1, keepdim=True), failed, shrinkage)
+    standard, amount = matrices / outer(scales).unsqueeze(-3), shrinkage
+    for factor in _ESCALATION:
+        amount = least_shrinkage(failed, amount, matrices, factor)
+        on_failure = "raise" if factor == _ESCALATION[-1] else "mask"
+        center, whitener, failed = attempt(standard, on_failure, amount)
+        if not failed.any():
+            break
+    return Center(center * outer(scales), whitener / scales.unsqueeze(-2), empty)
+
+
+def pooled_center(
+    matrices: Tensor, n: float, family: DensityGenerator, weights: Any, shrinkage: Any
+) -> Tensor:
+    """The differentiable ``robust_center``, which is 0 for a set that is all zero."""
+    _, whitener, empty = robust_center(matrices, n, family, weights, shrinkage)
+    center = unwhiten(whitener).to(matrices.dtype)
+    return center if empty is None else center.masked_fill(empty[..., None, None], 0)

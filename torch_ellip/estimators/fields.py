@@ -1,0 +1,65 @@
+"""From the engine's rows to the fields of a result, in the batch's shape and precision."""
+
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from ..fitting.batch import Batch
+from ..fitting.failures import status_of
+from ..fitting.solution import Solution, unknown_names
+from .median import shared_median
+
+
+class Fields(NamedTuple):
+    batch: Batch
+    solution: Solution
+
+    def shaped(self, rows: Any) -> Tensor:
+        shape = self.batch.shape
+        return rows if len(shape) == 1 else rows.reshape((*shape, *rows.shape[1:]))
+
+    def real(self, rows: Any) -> Tensor:
+        dtype = self.batch.dtype.to_real()
+        return self.shaped(rows if rows.dtype == dtype else rows.to(dtype))
+
+    def given(self, value: Any) -> Tensor:
+        """An argument, for each problem."""
+        shape, dtype = self.batch.shape, self.batch.dtype.to_real()
+        if isinstance(value, Tensor):
+            return self.real(value.squeeze(-1)) if value.ndim else value.to(dtype).expand(shape)
+        return torch.full(shape, value or 0.0, dtype=dtype, device=self.batch.home)
+
+    def estimated(self, name: str) -> Tensor:
+        assert self.solution.values.unknowns is not None
+        return self.solution.values.unknowns[unknown_names(self.batch).index(name)]
+
+    def common(self) -> dict[str, Any]:
+        """Those of a ``Fit``."""
+        solution, family = self.solution, self.batch.request.family
+        status = self.shaped(status_of(solution.verdicts))
+        # Estimates stay in double precision: Kotz's r can lie far outside the range of float32.
+        if names := self.batch.family.unknowns():
+            family = family.replace(**{name: self.shaped(self.estimated(name)) for name in names})
+        return {
+            "converged": status.logical_not(),
+            "status": status,
+            "iterations": self.shaped(solution.iterations),
+            "residual": self.real(solution.residual),
+            "weights": self.real(solution.values.weights),
+            "family": family,
+            "shrinkage": self.given(self.batch.rows.shrinkage),
+            "history": None if solution.history is None else self.shaped(solution.history),
+        }
+
+    def of_vectors(self) -> dict[str, Any]:
+        """Those of an ``EllipticalFit``."""
+        batch, (scatter, weights, location, *_), median = self.batch, self.solution.values, None
+        assert weights is not None and location is not None
+        if batch.ranks.size > 1 and not batch.family.fixes_scale:
+            median = self.real(shared_median(weights, batch.rows.sample_weight, batch.ranks))
+        return self.common() | {
+            "location": self.shaped(location.to(batch.dtype)),
+            "scatter": self.shaped(scatter),
+            "_shared_median": median,
+        }

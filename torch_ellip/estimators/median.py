@@ -1,0 +1,34 @@
+"""The median of a fit's positive weights, which gives a shape the data's units."""
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ..linalg.basics import can_branch
+from ..solver.collective import Ranks
+
+
+def weighted_median(values: Tensor, sample_weight: Tensor | None) -> Tensor:
+    """``(..., 1)``: the least positive value with half the weight at or below it."""
+    if sample_weight is None:
+        # NumPy sorts short rows ten times as fast.
+        quick = can_branch(values) and not values.requires_grad
+        ordered = torch.from_numpy(np.sort(values.numpy())) if quick else values.sort(-1).values
+        return ordered.gather(-1, values.shape[-1] - 1 - ordered.count_nonzero(-1)[..., None] // 2)
+    ordered, order = values.sort(-1)
+    mass = (ordered > 0) * sample_weight.expand_as(ordered).gather(-1, order)
+    return ordered.gather(-1, (mass.cumsum(-1) < mass.sum(-1, keepdim=True) / 2).sum(-1, True))
+
+
+def shared_median(values: Tensor, sample_weight: Tensor | None, ranks: Ranks) -> Tensor:
+    """The same over all ranks, by sums alone: positive floats are ordered as their bits are."""
+    bits = values.detach().double().view(torch.int64)
+    mass = (values > 0).double() * (1 if sample_weight is None else sample_weight.detach())
+    half = ranks.sum(mass.sum(-1, keepdim=True)) / 2
+    median = torch.zeros_like(half, dtype=torch.int64)
+    for bit in reversed(range(63)):
+        below = ranks.sum((mass * (bits < median + (1 << bit))).sum(-1, keepdim=True))
+        median += (below < half) * (1 << bit)
+    chosen = (bits == median) & (mass > 0)
+    total = ranks.sum(values.masked_fill(~chosen, 0).sum(-1, keepdim=True))
+    return total / ranks.sum(chosen.sum(-1, keepdim=True))

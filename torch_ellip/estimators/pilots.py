@@ -1,0 +1,34 @@
+"""What the estimators that begin with a pilot fit share."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..fitting.batch import Batch
+from ..fitting.chunks import merged, problems, where_true
+from ..fitting.failures import is_lost
+from ..fitting.solution import Solution
+
+
+def from_pilot(
+    batch: Batch, pilot: Solution, choice: Callable[..., Tensor], *columns: Any
+) -> Tensor:
+    """``choice(problem, *columns)`` a chunk at a time, ``(B, 1)``; NaN where the pilot is lost.
+
+    Lost problems are left out, or their NaN would reach the gradients of shared arguments.
+    """
+    index = where_true(~is_lost(pilot.verdicts))
+    blank = torch.full((batch.size, 1), torch.nan, dtype=torch.float64, device=batch.home)
+    parts = [choice(problem, *own) for problem, own in problems(batch, index, columns)]
+    return merged(blank, index, parts, batch.home)
+
+
+def effective_count(batch: Batch) -> Tensor:
+    """Kish's (Σw)²/Σw², as a row of the batch."""
+    weights = batch.rows.sample_weight
+    if weights is None:
+        return torch.full((), sum(batch.counts), dtype=torch.float64, device=batch.home)
+    weights = weights / batch.ranks.sum(weights.sum(-1, keepdim=True)).clamp_min(1e-300)
+    return batch.ranks.sum(weights.square().sum(-1, keepdim=True)).clamp_min(1e-100).reciprocal()

@@ -1,0 +1,83 @@
+"""The covariances of signals of any rank."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .._arrays import require_memory
+from ..errors import InputError, first
+from ..families import Family, Tyler
+from ..fitting.batch import Request
+from ..fitting.failures import Status
+from ..fitting.samples import VectorSamples
+from ..fitting.settings import Settings
+from ..linalg.basics import exactly_centred, hermitian, real_product, shrink, trace
+from .any_rank import channel_scales, least_shrinkage, outer
+from .compound import compound_fit
+from .elliptical import elliptical_fit
+from .results import EllipticalFit
+
+# No robust variance is this many times the sample's, unless the estimate has degenerated.
+_LARGEST_INFLATION = 30.0
+
+
+def _robust_scatter(
+    samples: Tensor, family: Family | None, location: Any, shrinkage: Any, name: str
+) -> Tensor:
+    def fit(data: Tensor, on_failure: str, amount: Any) -> EllipticalFit:
+        settings = Settings(on_failure=on_failure, trusted=True)
+        request = Request(VectorSamples, name, data, family or Tyler(), 1.0, location, None, amount)
+        return (
+            elliptical_fit(request, settings) if family else compound_fit(request, "auto", settings)
+        )
+
+    found = fit(samples, "mask", shrinkage)
+    if found.converged.all():
+        return found.scaled_scatter()
+
+    failed, fixed = ~found.converged, samples.detach()
+    centred = fixed if location == 0 else exactly_centred(fixed, -2)
+    variances = real_product(centred, centred).mean(-2)
+    scales = channel_scales(variances, failed, shrinkage)
+    again = fit(
+        samples / scales.unsqueeze(-2), "raise", least_shrinkage(failed, shrinkage, samples)
+    )
+    scatter = again.scaled_scatter() * outer(scales)
+    inflated = trace(scatter.detach()) > _LARGEST_INFLATION * variances.sum(-1)
+    inflated &= failed & (found.status <= Status.DEGENERATE)
+    if not again.family.fixes_scale and inflated.any():
+        raise InputError(
+            f"The estimate for {first(name, inflated)} degenerates: {samples.shape[-2]} times are "
+            f"too few for {samples.shape[-1]} channels with this family. Pass shrinkage."
+        )
+    return scatter
+
+
+def signal_covariance(
+    signals: Tensor, family: Family | None, location: Any, shrinkage: Any, name: str = "input"
+) -> Tensor:
+    """The scatter, in the data's units, of ``(..., channels, times)``. A flat signal gives 0.
+
+    No family stands for the compound Gaussian.
+    """
+    p = signals.shape[-2]
+    size = signals.shape[:-2].numel() * p * p * signals.element_size()
+    remedy = f"Is p = {p:,} meant? The axes are (..., channels, times)."
+    require_memory(size, signals.device, "The result", remedy)
+    if family is not None and family.weighs_alike and not isinstance(shrinkage, str):
+        centred = signals if location == 0 else exactly_centred(signals, -1)
+        covariance = hermitian(centred @ centred.mH) / signals.shape[-1]
+        if isinstance(shrinkage, Tensor):
+            return shrink(covariance, shrinkage)
+        if shrinkage:
+            return shrink(covariance, trace(covariance).new_full((), shrinkage))
+        return covariance
+
+    samples = signals.mT
+    flat = (samples == (0 if location == 0 else samples[..., :1, :])).flatten(-2).all(-1)
+    if flat.any():
+        ramp = torch.arange(samples.shape[-2:].numel(), device=samples.device)
+        samples = samples + flat[..., None, None] * ramp.view(samples.shape[-2:]).square().sin()
+    scatter = _robust_scatter(samples, family, location, shrinkage, name)
+    return scatter.masked_fill(flat[..., None, None], 0)

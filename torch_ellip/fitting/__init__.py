@@ -1,0 +1,1 @@
+"""The engine under every fit. ``engine.fit`` shows its six steps."""

@@ -1,0 +1,256 @@
+"""Likelihoods on manifolds, in coordinates where the start is the identity.
+
+Those coordinates have no units, and the metrics are Fisher's, so the curvature is near 1.
+"""
+
+import copy
+from typing import Any, Self
+
+import torch
+from torch import Tensor
+from torch.linalg import vector_norm
+
+from ..families.base import SMALLEST_FORM
+from ..linalg.basics import (
+    congruence,
+    factor_logdet,
+    hermitian,
+    identity_like,
+    real_entries,
+    real_view,
+)
+from ..linalg.factor import cholesky, invert_lower, whitener
+from ..manifolds import (
+    ComplexEuclidean,
+    CompoundGaussianManifold,
+    PositiveDefinite,
+    UnitDeterminant,
+)
+from ..manifolds.wishart import relative_fisher_weights
+from ..optim.conjugate_gradient import Vector
+from ..solver.loop import take
+from .equations import determinant_step, rough_scale_step, scale_step
+from .problem import Estimate, Problem
+from .samples import Frame
+from .samples.vectors import in_data_units
+
+_MAX_SCALE_STEPS = 60
+
+
+class Likelihood:
+    # Attributes with one row per problem.
+    _batched: tuple[str, ...] = ("base", "floor")
+
+    def __init__(self, problem: Problem, base: Frame, floor: Tensor) -> None:
+        self.problem, self.base, self.floor = problem, base, floor
+
+    def select(self, index: Tensor) -> Self:
+        other = copy.copy(self)
+        other.problem = self.problem.select(index)
+        vars(other).update({name: take(vars(self)[name], index) for name in self._batched})
+        return other
+
+    def manifolds(self) -> list[Any]:
+        raise NotImplementedError
+
+    def origin(self) -> Vector:
+        raise NotImplementedError
+
+    def frame(self, point: Vector) -> Frame:
+        raise NotImplementedError
+
+    def loss(self, point: Vector) -> Tensor:
+        raise NotImplementedError
+
+    def size(self, point: Vector, gradient: Vector, norm2: Tensor) -> Tensor:
+        """The relative error that a natural gradient implies."""
+        raise NotImplementedError
+
+    def rounding(self) -> Tensor:
+        """The noise in the loss."""
+        return self.floor
+
+    def tolerance(self, tol: float) -> Tensor:
+        return self.floor.clamp_min(tol)
+
+    def _identity(self) -> Tensor:
+        return identity_like(self.base.whitener).expand_as(self.base.whitener).clone()
+
+    def _frame(self, inverse: Tensor, shift: Tensor | None) -> Frame:
+        frame = self.base._replace(whitener=inverse @ self.base.whitener)
+        if shift is None or frame.offset is None:
+            return frame
+        return frame._replace(offset=frame.offset + in_data_units(self.base.whitener, shift))
+
+    def _forms(self, frame: Frame) -> Tensor:
+        return self.problem.view(frame).forms
+
+    def estimate(self, point: Vector) -> Estimate:
+        frame = self.frame(point)
+        return Estimate(frame, self._forms(frame))
+
+
+class _Unchecked(PositiveDefinite):
+    """For a batch in which one bad problem must not stop the rest.
+
+    It transports along Cholesky factors: an isometry that needs no eigendecomposition, and so no
+    wait for the device.
+    """
+
+    def _frame(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        factor = cholesky(x)
+        return factor, invert_lower(factor)
+
+    def retr_transp(self, x: Tensor, u: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
+        _, inverse = self._frame(x)
+        y = self._retract(x, u, inverse @ u)
+        return y, hermitian(congruence(cholesky(y) @ inverse, v))
+
+
+class _UncheckedShapes(_Unchecked, UnitDeterminant):
+    pass
+
+
+class _FisherCone(_Unchecked):
+    def __init__(self, weights: tuple[Tensor, Tensor]) -> None:
+        super().__init__()
+        self.weights = weights
+
+    def metric_weights(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        return self.weights
+
+
+class EllipticalLikelihood(Likelihood):
+    """log det Σ − mean(log h(q)) / (cn/2), for matrices and for vectors."""
+
+    _batched = (*Likelihood._batched, "weights", "reach")
+
+    def __init__(self, problem: Problem, base: Frame, floor: Tensor) -> None:
+        super().__init__(problem, base, floor)
+        d = problem.d
+        # One retraction cannot shrink a matrix below half, so start at the data's scale.
+        forms = self._forms(base).clamp_min(SMALLEST_FORM)
+        log_stretch = rough_scale_step(problem, forms)
+        for _ in range(_MAX_SCALE_STEPS if problem.family.closed_form else 0):
+            step, _ = scale_step(problem, forms * log_stretch.exp())
+            log_stretch = log_stretch + step * (step.abs() > 1e-6)
+            if not (step.abs() > 1e-6).any():
+                break
+        self.base = base._replace(whitener=base.whitener * (log_stretch / 2).exp().unsqueeze(-1))
+        shape, scale = relative_fisher_weights(problem.density, d)
+        self.weights = tuple(w.reshape(-1).expand(len(forms)) for w in (shape, scale))
+        self.reach = None
+        if problem.free_location:
+            q = forms * log_stretch.exp()
+            information = problem.samples.mean(problem.family.weight(q, d).square() * q) / d
+            self.reach = (2 * information).rsqrt().unsqueeze(-1)
+
+    def manifolds(self) -> list[Any]:
+        cone = _FisherCone((self.weights[0], self.weights[1]))
+        return [cone] if self.reach is None else [cone, ComplexEuclidean(2)]
+
+    def origin(self) -> Vector:
+        if self.base.origin is None:
+            return (self._identity(),)
+        return self._identity(), torch.zeros_like(self.base.origin)
+
+    def _from_whitener(self, inverse: Tensor, point: Vector) -> Frame:
+        return self._frame(inverse, None if self.reach is None else point[1] * self.reach)
+
+    def frame(self, point: Vector) -> Frame:
+        return self._from_whitener(whitener(point[0]), point)
+
+    def loss(self, point: Vector) -> Tensor:
+        problem, d = self.problem, self.problem.d
+        inverse = whitener(point[0])
+        q = self._forms(self._from_whitener(inverse, point)).clamp_min(SMALLEST_FORM)
+        fit = problem.samples.mean(problem.density.log_h(q, d)) * (2 * problem.samples.p / d)
+        return -factor_logdet(inverse) - fit.squeeze(-1)
+
+    def rounding(self) -> Tensor:
+        return self.floor * self.weights[0].clamp_min(1)
+
+    def tolerance(self, tol: float) -> Tensor:
+        # A stiff family's metric overstates the curvature of directions that few samples reach.
+        return torch.maximum(self.floor, tol / self.weights[0].clamp_min(1))
+
+    def size(self, point: Vector, gradient: Vector, norm2: Tensor) -> Tensor:
+        parts = [congruence(whitener(point[0]), gradient[0]), *gradient[1:]]
+        return vector_norm(torch.cat([real_entries(part) for part in parts], -1), dim=-1)
+
+
+class _FisherProduct(CompoundGaussianManifold):
+    """The product manifold, its factors weighed as in the Fisher metric.
+
+    The location's weight 2·mean(1/τ) couples two factors, which a plain product cannot express.
+    """
+
+    def __init__(self, p: int, share: Tensor) -> None:
+        super().__init__(p, share.shape[-1])
+        self.manifolds[2] = _UncheckedShapes()
+        self.share, self.p = share, p
+        self.texture_weights = p * share.masked_fill(share == 0, 1)
+
+    def _location_weight(self, x: Tensor) -> Tensor:
+        return 2 * (self.share / self.take_submanifold_value(x, 1)).sum(-1, keepdim=True)
+
+    def _weights(self, x: Tensor) -> Tensor:
+        location = self._location_weight(x).expand(-1, self.p)
+        return torch.cat([location, self.texture_weights, location.new_ones(len(x), self.p**2)], -1)
+
+    def inner(self, x: Tensor, u: Tensor, v: Any = None, *, keepdim: bool = False) -> Tensor:
+        weighed = self._weights(x) * (u if v is None else v)
+        return super().inner(x, u, weighed, keepdim=keepdim)
+
+    def component_inner(self, x: Tensor, u: Tensor, v: Any = None) -> Tensor:
+        return self.inner(x, u, v, keepdim=True)
+
+    def egrad2rgrad(self, x: Tensor, u: Tensor) -> Tensor:
+        return super().egrad2rgrad(x, u) / self._weights(x)
+
+    def retr_transp(self, x: Tensor, u: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
+        y, moved = super().retr_transp(x, u, v)
+        return y, moved * (self._weights(x) / self._weights(y)).sqrt()
+
+
+class CompoundLikelihood(Likelihood):
+    """mean(p·log τ + (t + ε)/τ) over location, textures and shape together."""
+
+    _batched = (*Likelihood._batched, "textures", "unit")
+
+    def __init__(self, problem: Problem, base: Frame, floor: Tensor) -> None:
+        stretch = (determinant_step(base.whitener) / 2).exp().unsqueeze(-1)
+        super().__init__(problem, base._replace(whitener=base.whitener * stretch), floor)
+        textures = self._misfit(self.base) / problem.samples.p
+        self.unit = problem.samples.mean(textures.log()).exp()
+        self.textures = textures / self.unit
+
+    def _misfit(self, frame: Frame) -> Tensor:
+        floor = self.problem.family.parameters()["floor"]
+        return (self._forms(frame) + floor) / self.problem.samples.c
+
+    def manifolds(self) -> list[Any]:
+        return [_FisherProduct(self.problem.samples.p, self.problem.samples.shares().detach())]
+
+    def origin(self) -> Vector:
+        identity = self._identity()
+        return (
+            torch.cat([torch.zeros_like(identity[:, 0]), self.textures, identity.flatten(1)], -1),
+        )
+
+    def _unpack(self, point: Vector) -> tuple[Frame, Tensor]:
+        p = self.problem.samples.p
+        location, textures, scatter = point[0].split([p, self.textures.shape[-1], p * p], -1)
+        shift = (real_view(location) * self.unit.sqrt()).unsqueeze(-1)
+        return self._frame(whitener(scatter.unflatten(-1, (p, p))), shift), textures.real
+
+    def frame(self, point: Vector) -> Frame:
+        return self._unpack(point)[0]
+
+    def loss(self, point: Vector) -> Tensor:
+        frame, textures = self._unpack(point)
+        terms = self.problem.samples.p * textures.log() + self._misfit(frame) / self.unit / textures
+        return self.problem.samples.mean(terms).squeeze(-1)
+
+    def size(self, point: Vector, gradient: Vector, norm2: Tensor) -> Tensor:
+        return norm2.sqrt()

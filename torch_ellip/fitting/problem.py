@@ -1,0 +1,61 @@
+"""A chunk of estimation problems, loaded for the torch code."""
+
+from typing import NamedTuple, Self, cast
+
+from torch import Tensor
+
+from ..families import DensityGenerator, Family
+from ..solver.loop import take
+from .samples import Frame, Samples, View
+from .structures import Dense
+
+
+class Problem(NamedTuple):
+    """Per-problem values have shape ``(B, 1)``, and shared ones shape ``()``."""
+
+    samples: Samples
+    family: Family
+    n: Tensor | None
+    shrinkage: Tensor | None = None
+    free_location: bool = False
+    structure: Dense = Dense()
+    # The weighted mean of log det S, if n is to be estimated.
+    mean_logdet: Tensor | None = None
+
+    @property
+    def d(self) -> Tensor:
+        assert self.n is not None
+        return self.n * (self.samples.c * self.samples.p)
+
+    @property
+    def density(self) -> DensityGenerator:
+        """The family, where the arguments' checks have shown that it has a density."""
+        return cast(DensityGenerator, self.family)
+
+    @property
+    def has_unknowns(self) -> bool:
+        return self.n is None or bool(self.family.unknowns())
+
+    @property
+    def has_median(self) -> bool:
+        return self.free_location and self.family.directional
+
+    def view(self, frame: Frame) -> View:
+        return self.samples.view(frame, self.shrinkage)
+
+    def select(self, index: Tensor) -> Self:
+        return take(self, index)._replace(
+            samples=self.samples.select(index), family=self.family.map(lambda x: take(x, index))
+        )
+
+
+class Estimate(NamedTuple):
+    frame: Frame
+    forms: Tensor
+    # Where a median location is one of the samples.
+    pinned: Tensor | None = None
+    # Where an unsolved problem was seen to collapse.
+    degenerate: Tensor | None = None
+    # Those of ``unknowns``, and the variance that they leave in the log of the scale.
+    coordinates: Tensor | None = None
+    scale_variance: Tensor | None = None

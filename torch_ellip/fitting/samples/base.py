@@ -1,0 +1,233 @@
+"""The samples of a chunk of problems, read in float64 blocks that stay in cache."""
+
+import copy
+import functools
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, NamedTuple, Protocol, Self
+
+import torch
+from torch import Tensor
+
+from ..._arrays import Array, double_dtype, load, result_dtype, stored_dtype
+from ...families.base import SMALLEST_FORM
+from ...solver.collective import Ranks
+from .scratch import Scratch
+
+# Reals per block: a few megabytes of cache on a CPU, a gigabyte on a GPU.
+_BLOCK = {"cpu": 2**19, "other": 2**27}
+
+
+def block_size(device: torch.device) -> int:
+    return _BLOCK.get(device.type, _BLOCK["other"])
+
+
+def total(terms: Iterable[Tensor]) -> Tensor:
+    return functools.reduce(torch.add, terms)
+
+
+def joined(parts: Iterable[Tensor], count: int) -> Tensor:
+    """Concatenate per-sample values along the last axis, to a length of ``count``."""
+    remaining = iter(parts)
+    part = next(remaining)
+    if part.shape[-1] == count:
+        return part
+    if part.requires_grad:
+        return torch.cat([part, *remaining], -1)
+    # Keeping many small results between large temporaries would fragment the heap.
+    whole, start = part.new_empty((*part.shape[:-1], count)), part.shape[-1]
+    whole[..., :start] = part
+    for part in remaining:
+        whole[..., start : start + part.shape[-1]] = part
+        start += part.shape[-1]
+    return whole
+
+
+class Frame(NamedTuple):
+    """A candidate estimate: Σ⁻¹ = whitenerᴴ·whitener and, if it is free, μ = origin + offset.
+
+    The location is two floats ``(B, d, 1)`` so that it can come closer to a sample than the
+    spacing of floats: spiky textures and large offsets both need that.
+    """
+
+    whitener: Tensor
+    origin: Tensor | None = None
+    offset: Tensor | None = None
+
+
+class View(Protocol):
+    """The samples as a frame sees them, after any shrinkage.
+
+    Shrinkage replaces each sample S by (1−ρ)·S + ρ·tr(S)/p·I. The problem then stays a
+    likelihood, on samples of full rank, and no family needs a case of its own.
+    """
+
+    @property
+    def forms(self) -> Tensor:
+        """q for each sample, ``(B, K)``."""
+
+    def scatter(self, weights: Tensor) -> Tensor:
+        """The whitened, weighted sum of the samples over all ranks."""
+
+
+class Samples:
+    """B problems of K samples. ``share`` weighs each sample, and sums to 1 over all ranks.
+
+    A problem too large for one block stays where it is, and is read again at each pass.
+    """
+
+    event_dims: int
+    block_factor = 1
+    has_location = False
+    # A known location, subtracted as the samples are read.
+    centre: Tensor | None = None
+    # Attributes with one row per problem.
+    _batched: tuple[str, ...] = ("share", "hidden", "centre")
+
+    def __init__(
+        self,
+        values: Array,
+        share: Tensor | float,
+        hidden: Tensor | None,
+        device: torch.device,
+        ranks: Ranks,
+        on_block: Callable[[int], object] | None = None,
+    ) -> None:
+        self.share, self.hidden, self.device, self.ranks = share, hidden, device, ranks
+        self.scratch, self.on_block = Scratch(), on_block
+        self.stored_dtype = stored_dtype(values)
+        self.result_dtype = result_dtype(values)
+        self.dtype = double_dtype(self.stored_dtype)
+        self.c = 2 if self.dtype.is_complex else 1
+        self.size, self.count, self.p = len(values), values.shape[1], values.shape[-1]
+        length = max(1, self.capacity(device) // self.footprint(self.c, self.p))
+        # Whole multiples of the threads let a block be shared among them.
+        length -= length % 16 if self.count > length > 16 else 0
+        self.spans = [slice(k, k + length) for k in range(0, max(self.count, 1), length)]
+        self.resident = len(self.spans) == 1
+        self._pieces: Any
+        if self.resident:
+            self._pieces = [self._read(values, self.spans[0]).contiguous()]
+        elif isinstance(values, Tensor):
+            self._pieces = values.split(length, 1)
+        else:
+            self._pieces = [values[:, span] for span in self.spans]
+
+    @classmethod
+    def capacity(cls, device: torch.device) -> int:
+        """The reals in one block."""
+        return block_size(device) * (cls.block_factor if device.type == "cpu" else 1)
+
+    @classmethod
+    def footprint(cls, c: int, p: int) -> int:
+        """The reals that one sample takes in a block, with the work arrays of its weights."""
+        return c * p**cls.event_dims + 4 * (cls.block_factor - 1)
+
+    def _read(self, piece: Array, span: slice) -> Tensor:
+        block = load(piece, self.dtype, self.device)
+        if self.on_block is not None:
+            self.on_block(1)
+        if self.hidden is None:
+            return block
+        return block.masked_fill(self.hidden[(slice(None), span) + (None,) * self.event_dims], 0)
+
+    def blocks(self) -> Iterable[Tensor]:
+        return self._pieces if self.resident else map(self._read, self._pieces, self.spans)
+
+    def parts(self, values: Tensor) -> Iterable[Tensor]:
+        """Per-sample values, cut as the blocks are."""
+        return (values,) if self.resident else values.split(self.spans[0].stop, -1)
+
+    def weighted_blocks(self, weights: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
+        return zip(self.blocks(), self.parts(weights.unsqueeze(1)))
+
+    def shares(self) -> Tensor:
+        if isinstance(self.share, Tensor):
+            return self.share
+        share = torch.full((1, 1), self.share, dtype=torch.float64, device=self.device)
+        return share.expand(self.size, self.count)
+
+    def mean(self, values: Tensor, function: Callable[[Tensor], Tensor] | None = None) -> Tensor:
+        """The weighted mean ``(..., B, 1)`` of values ``(..., B, K)``, or of a function of them."""
+        parts = self.parts(values) if function is None else map(function, self.parts(values))
+        if isinstance(self.share, Tensor):
+            pairs = zip(parts, self.parts(self.share))
+            return self.ranks.sum(total((x * share).sum(-1, keepdim=True) for x, share in pairs))
+        return self.ranks.sum(total(x.sum(-1, keepdim=True) for x in parts) * self.share)
+
+    def mean_log(self, q: Tensor) -> Tensor:
+        """The mean of log q, in which a sample at the location counts as 0."""
+        return self.mean(q, lambda part: part.masked_fill(part <= SMALLEST_FORM, 1).log())
+
+    def effective_count(self) -> Tensor:
+        """Kish's (Σw)²/Σw², ``(B, 1)``."""
+        if isinstance(self.share, Tensor):
+            return self.mean(self.share).reciprocal()
+        return torch.full((self.size, 1), 1 / self.share, dtype=torch.float64, device=self.device)
+
+    def least(self, values: Tensor) -> Tensor:
+        """The minimum ``(B, 1)`` over the samples of positive weight."""
+        if isinstance(self.share, Tensor):
+            values = values.masked_fill(self.share == 0, torch.inf)
+        if not self.count:
+            return self.ranks.min(values.new_full((self.size, 1), torch.inf))
+        return self.ranks.min(values.amin(-1, keepdim=True))
+
+    def select(self, index: Tensor) -> Self:
+        if len(index) == self.size:
+            return self
+        other = copy.copy(self)
+        other.size = len(index)
+        other._pieces = [self._pieces[0].index_select(0, index)]
+        for name in self._batched:
+            if isinstance(value := vars(self).get(name), Tensor):
+                vars(other)[name] = value.index_select(0, index)
+        return other
+
+    @staticmethod
+    def check_shape(shape: tuple[int, ...], name: str) -> None:
+        raise NotImplementedError
+
+    def defects(self, trusted: bool) -> Tensor | None:
+        """A ``Status`` for each sample, or None if all are sound. ``trusted`` checks less."""
+        raise NotImplementedError
+
+    def placed(self, centre: Tensor | None, at_mean: bool, directional: bool) -> Self:
+        """The samples about a known location or their mean. ``directional`` drops those on it."""
+        return self
+
+    def moments(self, free_location: bool, trimmed: bool) -> tuple[Tensor | None, Tensor]:
+        """A first location, if it is free, and scatter. ``trimmed`` divides samples by size."""
+        raise NotImplementedError
+
+    def too_few(self, spare: int) -> tuple[Tensor, Tensor] | None:
+        """Where counting shows that a fit with ``spare`` more unknowns has no scatter, and the
+        counts; or None if that is nowhere.
+        """
+        return None
+
+    def log_determinants(self) -> Tensor:
+        """NaN for a sample that is not positive definite, and 0 for one that is hidden."""
+        raise NotImplementedError
+
+    def view(self, frame: Frame, shrinkage: Tensor | None = None) -> View:
+        raise NotImplementedError
+
+    def location(self, frame: Frame) -> Tensor | None:
+        """The location ``(B, p)``, for samples that have one."""
+        return None
+
+    def sum(self, weights: Tensor, frame: Frame | None = None) -> Tensor:
+        """The weighted sum of the samples, about the frame's location but not whitened."""
+        raise NotImplementedError
+
+    def squared_norms(self, frame: Frame) -> Tensor:
+        """‖S‖² for each sample, about the frame's location."""
+        raise NotImplementedError
+
+    def amplification(self, condition: Tensor) -> Tensor:
+        """How much a scatter of this condition amplifies rounding in a whitened sum."""
+        return condition
+
+
+def inverse_or_zero(sizes: Tensor) -> Tensor:
+    return sizes.reciprocal().masked_fill_(sizes <= 0, 0)

@@ -1,0 +1,38 @@
+"""Whether sample matrices are covariances. The tests are on correlations, so have no units."""
+
+import torch
+from torch import Tensor
+
+from ...kernels import fits as kernels
+from ...linalg.basics import add_identity, all_finite, can_branch, field_size, real_entries, trace
+from ...linalg.defects import asymmetry, correlation
+from ...linalg.factor import cholesky, failed
+from ...linalg.threads import team
+from ..failures import Status
+
+
+def matrix_defects(
+    matrices: Tensor, tolerance: float | None, hidden: Tensor | None = None
+) -> Tensor | None:
+    """A ``Status`` for each matrix that is not ``hidden``, or None if all of those are sound.
+
+    A matrix passes if adding p times ``tolerance`` of its diagonal makes it positive definite, so
+    singular ones do. A ``tolerance`` of None asks only that it be finite.
+    """
+    p = matrices.shape[-1]
+    statuses = torch.zeros(matrices.shape[:-2], dtype=torch.uint8, device=matrices.device)
+    if not matrices.numel() or (tolerance is None and all_finite(matrices)):
+        return None
+    if tolerance is not None:
+        if can_branch(matrices) and field_size(matrices) * p <= kernels.LARGEST_SCREEN:
+            sound = kernels.screen(matrices.reshape(-1, p, p).numpy(force=True), tolerance, team())
+            if (sound if hidden is None else sound | hidden.flatten().numpy()).all():
+                return None
+        unit = correlation(matrices)
+        lifted = add_identity(unit, unit.real.new_full((), p * tolerance))
+        positive = (trace(matrices) > 0) & ~failed(cholesky(lifted))
+        statuses.masked_fill_(~positive, Status.NOT_POSITIVE)
+        statuses.masked_fill_(asymmetry(unit) > tolerance, Status.NOT_HERMITIAN)
+    statuses.masked_fill_(~real_entries(matrices).isfinite().all(-1), Status.NOT_FINITE)
+    statuses = statuses if hidden is None else statuses.masked_fill_(hidden, 0)
+    return statuses if statuses.any() else None

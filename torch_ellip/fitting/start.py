@@ -1,0 +1,79 @@
+"""Starting points, and the problems that have none."""
+
+import torch
+from torch import Tensor
+
+from ..linalg.basics import shrink
+from ..linalg.defects import condition, rank, singular_condition
+from ..linalg.factor import invert_lower
+from ..solver.loop import per_problem, put
+from .batch import Rows
+from .failures import Status, first_cause, is_lost, sample_verdict, verdict
+from .methods import has_closed_form
+from .problem import Problem
+from .samples import Frame
+from .settings import Settings
+
+
+def singular(problem: Problem, factor: Tensor, inverse: Tensor) -> Tensor:
+    """Where the result's dtype cannot tell a scatter from a singular one."""
+    limit = singular_condition(problem.samples.result_dtype, problem.samples.p)
+    return ~(condition(factor, inverse) < limit)
+
+
+def _from_moments(problem: Problem, trimmed: bool) -> tuple[Frame, Tensor, Tensor]:
+    origin, scatter = problem.samples.moments(problem.free_location, trimmed)
+    if problem.shrinkage is not None:
+        scatter = shrink(scatter, problem.shrinkage.view(-1))
+    factor = problem.structure.factor(scatter)
+    frame = Frame(
+        invert_lower(factor), origin, None if origin is None else torch.zeros_like(origin)
+    )
+    return frame, scatter, singular(problem, factor, frame.whitener)
+
+
+def _first_frame(problem: Problem) -> tuple[Frame, Tensor | None]:
+    """Exact up to scale for the Gaussian. Other families start where outliers have no pull."""
+    samples, robust = problem.samples, not problem.family.weighs_alike
+    frame, scatter, flags = _from_moments(problem, trimmed=robust)
+    (index,) = flags.nonzero(as_tuple=True)
+    if not len(index):
+        return frame, None
+    if robust:
+        # A sample that is 0 in the largest channel can swamp all the small ones once it is trimmed.
+        plain, _, still = _from_moments(problem.select(index), trimmed=False)
+        frame, flags = put((frame, flags), index, (plain, still))
+    ranks = rank(scatter[index], samples.result_dtype).clamp_max(samples.p - 1)
+    ranks = torch.zeros_like(flags, dtype=torch.long).index_copy_(0, index, ranks)
+    return frame, verdict(flags, Status.SINGULAR, ranks)
+
+
+def _count_verdicts(problem: Problem) -> Tensor | None:
+    samples = problem.samples
+    found = samples.too_few(problem.free_location + (problem.family.directional and samples.p > 1))
+    if found is None:
+        return None
+    flags, counts = found
+    if problem.shrinkage is not None:
+        flags = flags & (problem.shrinkage.view(-1) == 0)
+    return verdict(flags, Status.TOO_FEW, counts)
+
+
+def start(
+    problem: Problem, rows: Rows, settings: Settings, verdicts: Tensor | None
+) -> tuple[Frame, Tensor | None]:
+    """A first estimate, which is NaN for the problems that are lost, and the verdicts so far."""
+    samples = problem.samples
+    frame, found = _first_frame(problem)
+    # Too few samples explain a singular sum, and that explains why each matrix is singular.
+    verdicts = first_cause(first_cause(verdicts, _count_verdicts(problem)), found)
+    if problem.mean_logdet is not None and not problem.mean_logdet.isfinite().all():
+        low_rank = ~samples.log_determinants().isfinite() * Status.LOW_RANK
+        verdicts = first_cause(verdicts, sample_verdict(low_rank, samples.ranks))
+    if not has_closed_form(problem, settings):
+        frame = frame if rows.whitener is None else frame._replace(whitener=rows.whitener)
+        frame = frame if rows.origin is None else frame._replace(origin=rows.origin)
+    if verdicts is not None:
+        lost = per_problem(is_lost(verdicts), frame.whitener)
+        frame = frame._replace(whitener=frame.whitener.masked_fill(lost, torch.nan))
+    return frame, verdicts

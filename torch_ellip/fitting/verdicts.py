@@ -1,0 +1,75 @@
+"""Judge the samples before a fit, and the estimate after it."""
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ..errors import EllipError
+from ..linalg.basics import real_product
+from ..linalg.factor import invert_lower
+from ..solver.loop import Outcome
+from .batch import Batch, Rows
+from .failures import Status, failure, first_cause, sample_verdict, verdict
+from .problem import Estimate, Problem
+from .samples import Samples
+from .solution import Solution
+from .start import singular
+from .unknowns import LOG_N_RANGE
+
+
+def check(samples: Samples, rows: Rows, trusted: bool) -> Tensor | None:
+    """Verdicts, or None if no problem has a fault."""
+    verdicts, faults = None, samples.defects(trusted)
+    if faults is None and samples.ranks.size > 1:
+        faults = torch.zeros(samples.size, 0, dtype=torch.uint8, device=samples.device)
+    if faults is not None:
+        verdicts = sample_verdict(faults, samples.ranks)
+    if isinstance(samples.share, Tensor):
+        weightless = samples.ranks.sum(samples.share.sum(-1)) == 0
+        verdicts = first_cause(verdicts, verdict(weightless, Status.NO_WEIGHT))
+    return first_cause(rows.verdicts, verdicts)
+
+
+def judge(
+    problem: Problem, outcome: Outcome[Estimate], earlier: Tensor | None, trusted: bool
+) -> Tensor:
+    samples, answer, converged = problem.samples, outcome.answer, outcome.converged
+    limits, factor = torch.finfo(samples.result_dtype), invert_lower(answer.frame.whitener)
+    least, largest = real_product(factor, factor).sum(-1).aminmax(dim=-1)
+    degenerate = singular(problem, factor, answer.frame.whitener)
+    found = [
+        verdict(~converged, Status.NOT_CONVERGED),
+        verdict(converged & ~((least > limits.tiny) & (largest < limits.max)), Status.OUT_OF_RANGE),
+        verdict(
+            degenerate if answer.degenerate is None else degenerate | answer.degenerate,
+            Status.DEGENERATE,
+        ),
+    ]
+    if problem.n is None and answer.coordinates is not None:
+        log_n = answer.coordinates[:, 1]
+        found.append(
+            verdict((log_n <= LOG_N_RANGE[0]) | (log_n >= LOG_N_RANGE[1]), Status.UNBOUNDED)
+        )
+    # An ill-conditioned centre can expose a matrix whose indefiniteness passed for rounding.
+    if not trusted and samples.ranks.max((negative := answer.forms < 0).any().long()):
+        found.append(sample_verdict(negative * Status.NOT_POSITIVE, samples.ranks))
+    verdicts = first_cause(earlier, torch.stack(found).amax(0))
+    assert verdicts is not None
+    return verdicts
+
+
+def first_failure(batch: Batch, chunk: Solution, done: int, index: Tensor | None) -> EllipError:
+    """The error for a chunk that comes after ``done`` of the problems at ``index``, or of all."""
+    row, request = int(chunk.verdicts.nonzero()[0]), batch.request
+    number = done + row if index is None else int(index[done + row])
+    place = np.unravel_index(number, batch.shape) if batch.shape else ()
+    return failure(
+        int(chunk.verdicts[row]),
+        request.name,
+        tuple(map(int, np.add(place, request.first_index))),
+        batch.p,
+        batch.ranks,
+        maskable=bool(batch.shape) and not batch.settings.trusted,
+        residual=chunk.residual[row].item(),
+        iterations=chunk.iterations[row].item(),
+    )

@@ -1,0 +1,1 @@
+"""The source that Numba compiles. Nothing here runs as Python, except ``pieces``."""

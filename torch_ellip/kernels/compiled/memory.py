@@ -1,0 +1,195 @@
+"""Compiled access to the shared records, to grids of lanes, and to the callers' arrays.
+
+All of it is raw addresses: Numba's own arrays would multiply the time to compile.
+"""
+
+import ctypes
+import operator
+from typing import Any, TypeAlias
+
+from llvmlite import ir
+from numba.core import cgutils, types
+from numba.core.typing.templates import AttributeTemplate
+from numba.extending import infer_getattr, lower_getattr_generic, lower_setattr_generic
+
+from ..records import TILE, WIDTH, Job, StoredGrid, StoredLanes, Strided, Work
+from .lanes import INDEX, LANES, VECTOR, llvm, primitive, represent
+
+Grid: TypeAlias = Any
+
+INT, PAIR = types.int64, types.UniTuple(types.int64, 2)
+_WORD = ir.IntType(64)
+_GRID = ir.LiteralStructType([VECTOR.as_pointer(), _WORD, _WORD])
+
+
+class _GridType(types.Type):
+    pass
+
+
+class _RecordType(types.Type):
+    """The address of one of ``records``' structures, whose fields are its attributes."""
+
+
+GRID = _GridType("Grid")
+JOB, WORK, STRIDED = (_RecordType(kind.__name__) for kind in (Job, Work, Strided))
+_STRUCTURES: dict[Any, Any] = {JOB: Job, WORK: Work, STRIDED: Strided}
+_FIELD_TYPES = {
+    ctypes.c_int64: INT,
+    ctypes.c_double: types.float64,
+    StoredLanes: LANES,
+    StoredGrid: GRID,
+    Strided: STRIDED,
+}
+represent(_GridType, _GRID)
+represent(_RecordType, cgutils.voidptr_t)
+
+
+@infer_getattr
+class _RecordFields(AttributeTemplate):
+    key = _RecordType
+
+    def generic_resolve(self, record: Any, name: str) -> Any:  # type: ignore[override]
+        return _FIELD_TYPES.get(dict(_STRUCTURES[record]._fields_).get(name))
+
+
+def _field(context: Any, builder: Any, record: Any, value: Any, name: str) -> tuple[Any, Any]:
+    structure = _STRUCTURES[record]
+    kind = _FIELD_TYPES[dict(structure._fields_)[name]]
+    address = builder.gep(value, [_WORD(getattr(structure, name).offset)])
+    if kind == STRIDED:
+        return kind, address
+    return kind, builder.bitcast(address, context.get_value_type(kind).as_pointer())
+
+
+@lower_getattr_generic(_RecordType)
+def _get_field(context: Any, builder: Any, record: Any, value: Any, name: str) -> Any:
+    kind, address = _field(context, builder, record, value, name)
+    return address if kind == STRIDED else builder.load(address, align=8)
+
+
+@lower_setattr_generic(_RecordType)
+def _set_field(context: Any, builder: Any, signature: Any, values: Any, name: str) -> None:
+    kind, address = _field(context, builder, signature.args[0], values[0], name)
+    builder.store(context.cast(builder, values[1], signature.args[1], kind), address, align=8)
+
+
+@primitive(WORK, INT)
+def work_at(builder: Any, address: Any) -> Any:
+    return builder.inttoptr(address, cgutils.voidptr_t)
+
+
+@primitive(INT, JOB, INT)
+def claim(builder: Any, job: Any, offset: Any) -> Any:
+    """Take the next number from the counter at this offset, which all threads share."""
+    counter = builder.bitcast(builder.gep(job, [offset]), _WORD.as_pointer())
+    return builder.atomic_rmw("add", counter, _WORD(1), "monotonic")
+
+
+@primitive(INT, INT, JOB, WORK, WORK, INT, INT)
+def call(builder: Any, address: Any, *arguments: Any) -> Any:
+    """Call the piece at this address."""
+    kind = ir.FunctionType(_WORD, [value.type for value in arguments])
+    return builder.call(builder.inttoptr(address, kind.as_pointer()), arguments)
+
+
+def _entry(builder: Any, grid: Any, i: Any, j: Any) -> Any:
+    start, row, column = (builder.extract_value(grid, k) for k in range(3))
+    return builder.gep(start, [builder.add(builder.mul(i, row), builder.mul(j, column))])
+
+
+def _define_indexing() -> None:
+    """``grid[i, j]``, and ``grid[j]`` for the first row."""
+    for index, split in (
+        (PAIR, lambda b, pair: cgutils.unpack_tuple(b, pair, 2)),
+        (INT, lambda b, j: (_WORD(0), j)),
+    ):
+        primitive(LANES, GRID, index, overloads=(operator.getitem,))(
+            lambda b, grid, at, split=split: b.load(_entry(b, grid, *split(b, at)))
+        )
+        primitive(types.none, GRID, index, LANES, overloads=(operator.setitem,))(
+            lambda b, grid, at, x, split=split: b.store(x, _entry(b, grid, *split(b, at)))
+        )
+
+
+_define_indexing()
+
+
+@primitive(GRID, GRID, INT, INT)
+def corner(builder: Any, grid: Any, i: Any, j: Any) -> Any:
+    """The grid from row i and column j on."""
+    return builder.insert_value(grid, _entry(builder, grid, i, j), 0)
+
+
+@primitive(GRID, GRID)
+def transposed(builder: Any, grid: Any) -> Any:
+    row, column = (builder.extract_value(grid, k) for k in (1, 2))
+    return builder.insert_value(builder.insert_value(grid, column, 1), row, 2)
+
+
+@primitive(GRID, GRID, INT)
+def every(builder: Any, grid: Any, step: Any) -> Any:
+    """Every ``step``-th row."""
+    return builder.insert_value(grid, builder.mul(builder.extract_value(grid, 1), step), 1)
+
+
+@primitive(types.none, GRID, GRID, GRID, INT, INT)
+def tile_product(builder: Any, out: Any, left: Any, right: Any, depth: Any, sign: Any) -> None:
+    """out[i, j] += sign·Σₖ left[i, k]·right[j, k] on one tile, in registers. Sign 0 overwrites."""
+    pairs = [(i, j) for i in range(TILE) for j in range(TILE)]
+    sums = {pair: cgutils.alloca_once_value(builder, VECTOR(None)) for pair in pairs}
+    with cgutils.for_range(builder, depth) as loop:
+        a, b = (
+            [builder.load(_entry(builder, grid, _WORD(i), loop.index)) for i in range(TILE)]
+            for grid in (left, right)
+        )
+        for (i, j), slot in sums.items():
+            builder.store(llvm(builder, "fmuladd", a[i], b[j], builder.load(slot)), slot)
+    for case, combine in ((0, None), (1, builder.fadd), (-1, builder.fsub)):
+        with builder.if_then(builder.icmp_signed("==", sign, _WORD(case))):
+            for (i, j), slot in sums.items():
+                place, value = _entry(builder, out, _WORD(i), _WORD(j)), builder.load(slot)
+                builder.store(combine(builder.load(place), value) if combine else value, place)
+
+
+def _places(builder: Any, address: Any, step: Any, last: Any, kind: Any) -> list[Any]:
+    """Each lane's address. Lanes past ``last`` repeat it, so nothing is touched out of bounds."""
+    start, places = builder.inttoptr(address, cgutils.voidptr_t), []
+    for lane in map(_WORD, range(WIDTH)):
+        index = builder.select(builder.icmp_signed("<", lane, last), lane, last)
+        place = builder.gep(start, [builder.mul(index, step)])
+        places.append(builder.bitcast(place, kind.as_pointer()))
+    return places
+
+
+def _gather(kind: Any) -> Any:
+    @primitive(LANES, INT, INT, INT)
+    def gather(builder: Any, address: Any, step: Any, last: Any) -> Any:
+        vector = ir.VectorType(kind, WIDTH)(ir.Undefined)
+        for lane, place in enumerate(_places(builder, address, step, last, kind)):
+            vector = builder.insert_element(vector, builder.load(place, align=1), INDEX(lane))
+        return builder.fpext(vector, VECTOR)
+
+    return gather
+
+
+def _scatter(kind: Any) -> Any:
+    @primitive(types.none, INT, INT, INT, LANES)
+    def scatter(builder: Any, address: Any, step: Any, last: Any, x: Any) -> None:
+        vector = builder.fptrunc(x, ir.VectorType(kind, WIDTH))
+        # Backward, so that the last real lane overwrites those that repeat its address.
+        for lane, place in reversed(list(enumerate(_places(builder, address, step, last, kind)))):
+            builder.store(builder.extract_element(vector, INDEX(lane)), place, align=1)
+
+    return scatter
+
+
+gather_single, gather_double = _gather(ir.FloatType()), _gather(ir.DoubleType())
+scatter_single, scatter_double = _scatter(ir.FloatType()), _scatter(ir.DoubleType())
+
+
+@primitive(types.none, INT)
+def prefetch(builder: Any, address: Any) -> None:
+    """Start to bring an address, which need not be valid, into the second level of cache."""
+    kind = ir.FunctionType(ir.VoidType(), [cgutils.voidptr_t, INDEX, INDEX, INDEX])
+    function = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
+    builder.call(function, [builder.inttoptr(address, cgutils.voidptr_t), *map(INDEX, (0, 2, 1))])

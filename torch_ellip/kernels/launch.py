@@ -1,0 +1,110 @@
+"""Run a job: fetch its compiled pieces, and hand them to the threads in short calls."""
+
+import ctypes
+import functools
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from .plan import Plan, Shape, make_plan
+from .records import Job
+
+TASK = ctypes.CFUNCTYPE(None, ctypes.c_void_p)
+_PIECE = ctypes.CFUNCTYPE(ctypes.c_int64, *[ctypes.c_void_p] * 3, *[ctypes.c_int64] * 2)
+# Making a plan costs as much as a small fit, so a few small ones are kept. One in use is taken out.
+_KEPT_PLANS, _KEPT_BYTES = 8, 2**22
+_plans: dict[Shape, Plan] = {}
+
+
+class Team(NamedTuple):
+    """``run(function, argument)`` calls a C function on ``size`` threads, and waits for them."""
+
+    size: int
+    run: Callable[[Any, int], object]
+
+
+class Listeners(NamedTuple):
+    """They hear how many more problems are solved, and of each read of one problem's samples."""
+
+    solved: Callable[[int], object]
+    read: Callable[[int], object]
+
+
+SILENT = Listeners(id, id)
+
+
+def _compile(name: str) -> Any:
+    from .compiled.pieces import compile_piece
+
+    return compile_piece(name)
+
+
+@functools.cache
+def piece(name: str) -> Any:
+    # LLVM calls back into Python, where a KeyboardInterrupt is lost. Only the main thread gets one.
+    pool = ThreadPoolExecutor(1)
+    try:
+        return pool.submit(_compile, name).result()
+    finally:
+        pool.shutdown(wait=False)
+
+
+@functools.cache
+def _driver() -> Any:
+    return TASK(piece("drive").address)
+
+
+def strided(array: np.ndarray | None, samples: bool = False) -> tuple[int, ...]:
+    """Describe ``(B, [K,] [[rows,] columns])`` as a ``Strided``. B may be 1 for all problems."""
+    if array is None:
+        return (0,)
+    problem, *rest = array.strides
+    sample = rest.pop(0) if samples else 0
+    row, column = (0, 0, *rest)[-2:]
+    is_complex = array.dtype.kind == "c"
+    single = array.itemsize == 4 << is_complex
+    return array.ctypes.data, single, is_complex, problem * (len(array) > 1), sample, row, column
+
+
+def launch(
+    shape: Shape,
+    fields: dict[str, Any],
+    team: Team,
+    progress: Listeners = SILENT,
+) -> None:
+    """Run the job with these fields."""
+    plan = _plans.pop(shape, None) or make_plan(shape)
+    job, driver = Job.from_buffer_copy(plan.job), _driver()
+    Job.__init__(job, **fields)
+    address = ctypes.addressof(job)
+
+    def drive(start: int, stop: int) -> None:
+        job.start, job.stop, job.next_task, job.next_slot = start, stop, 0, 0
+        if plan.threaded:
+            team.run(driver, address)
+        else:
+            driver(address)
+
+    def alone(function: int, block: int) -> int:
+        return _PIECE(function)(address, job.works, job.works, block, 0) if function else 0
+
+    if job.shared:
+        for block in range(job.problems):
+            going = alone(job.begin, block) + 1
+            while going:
+                for start in range(0, job.padded_groups, plan.stride):
+                    drive(start, min(start + plan.stride, job.padded_groups))
+                going = alone(job.advance, 0)
+                progress.read(1)
+            progress.solved(1)
+    else:
+        blocks = -(-job.problems // job.together)
+        for start in range(0, blocks, plan.stride):
+            drive(start, min(start + plan.stride, blocks))
+            progress.solved(min(plan.stride * job.together, job.problems - start * job.together))
+    if plan.memory.nbytes <= _KEPT_BYTES:
+        if len(_plans) >= _KEPT_PLANS:
+            _plans.clear()
+        _plans[shape] = plan
