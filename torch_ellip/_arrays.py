@@ -84,6 +84,13 @@ def load(array: Array, dtype: torch.dtype, device: torch.device) -> Tensor:
     return torch.from_numpy(np.array(array, dtype=NUMPY_DTYPES[dtype], order="C")).to(device)
 
 
+def empty(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> Tensor:
+    """For a large result. NumPy asks for huge pages, which are several times faster to fault in."""
+    if device.type == "cpu" and dtype in NUMPY_DTYPES:
+        return torch.from_numpy(np.empty(shape, NUMPY_DTYPES[dtype]))
+    return torch.empty(shape, dtype=dtype, device=device)
+
+
 def as_tensor(value: Any, name: str) -> Tensor:
     """Any array-like as a floating tensor of single precision at least."""
     array = as_array(value, name)

@@ -1,6 +1,6 @@
 """Joint estimation of location, textures and scatter."""
 
-import math
+from math import inf, nan
 from typing import Any
 
 import torch
@@ -22,7 +22,7 @@ from ..linalg.basics import factor_logdet, real_view
 from ..solver.collective import Ranks
 from ..solver.loop import choose
 from .fields import Fields
-from .pilots import effective_count, from_pilot
+from .pilots import from_pilot
 from .regularization import chosen_floor, nearest_form
 from .results import CompoundGaussianFit
 from .shrinkage import with_chosen_shrinkage
@@ -38,7 +38,7 @@ def _pilot(batch: Batch, tracked: bool) -> Solution:
     batch = batch._replace(settings=settings, tracked=tracked).with_rows(whitener=None, origin=None)
     tyler = fit(batch)
     # With few samples Tyler's estimate may not exist, but one with lighter tails does.
-    few = (tyler.verdicts > 0) & (effective_count(batch).squeeze(-1) <= 2 * batch.p + 4)
+    few = ((tyler.verdicts > 0)[:, None] & (batch.effective_count() <= 2 * batch.p + 4))[:, 0]
     if not few.any():
         return tyler
     other = fit(batch.with_family(StudentT(4.0 * batch.c * batch.p)))
@@ -76,7 +76,7 @@ def compound_fit(request: Request, regularization: Any, settings: Settings) -> C
             raise InputError('Textures cannot be descended across ranks. Use method="auto".')
         data, given = as_array(request.data, request.name), None
         if not is_auto(regularization):
-            given = as_bounded(regularization, "regularization", math.inf, device_of(data))
+            given = as_bounded(regularization, "regularization", inf, device_of(data))
         return request._replace(data=data, family=Textured(given), location="joint")
 
     batch = as_batch(ranks.together(checked), settings._replace(exact=True))
@@ -85,11 +85,10 @@ def compound_fit(request: Request, regularization: Any, settings: Settings) -> C
     pilot = _pilot(batch, batch.tracked and given is None)
     floor, rows, first = _floor(batch, pilot, given), batch.rows, pilot.values
     assert first.whitener is not None and first.location is not None
+    whitener, origin = first.whitener.detach(), real_view(first.location.detach()).unsqueeze(-1)
     batch = batch.with_family(Textured(floor)).with_rows(
-        whitener=first.whitener.detach() if rows.whitener is None else rows.whitener,
-        origin=real_view(first.location.detach())[..., None]
-        if rows.origin is None
-        else rows.origin,
+        whitener=whitener if rows.whitener is None else rows.whitener,
+        origin=origin if rows.origin is None else rows.origin,
         verdicts=pilot.verdicts,
     )
     solution = fit(batch)
@@ -102,9 +101,7 @@ def compound_fit(request: Request, regularization: Any, settings: Settings) -> C
     return CompoundGaussianFit(
         **found,
         textures=fields.real(((forms + floor) / (batch.c * batch.p)).clamp_min(limits.tiny)),
-        regularization=fields.real(
-            used.squeeze(-1).masked_fill(is_lost(solution.verdicts), math.nan)
-        ),
+        regularization=fields.given(used.masked_fill(is_lost(solution.verdicts)[:, None], nan)),
         collapsed=fields.shaped(collapsed.squeeze(-1)),
     )
 

@@ -31,7 +31,6 @@ class Fields(NamedTuple):
         return torch.full(shape, value or 0.0, dtype=dtype, device=self.batch.home)
 
     def estimated(self, name: str) -> Tensor:
-        assert self.solution.values.unknowns is not None
         return self.solution.values.unknowns[unknown_names(self.batch).index(name)]
 
     def common(self) -> dict[str, Any]:
@@ -55,7 +54,7 @@ class Fields(NamedTuple):
     def of_vectors(self) -> dict[str, Any]:
         """Those of an ``EllipticalFit``."""
         batch, (scatter, weights, location, *_), median = self.batch, self.solution.values, None
-        assert weights is not None and location is not None
+        assert location is not None
         if batch.ranks.size > 1 and not batch.family.fixes_scale:
             median = self.real(shared_median(weights, batch.rows.sample_weight, batch.ranks))
         return self.common() | {

@@ -14,7 +14,10 @@ def weighted_median(values: Tensor, sample_weight: Tensor | None) -> Tensor:
         # NumPy sorts short rows ten times as fast.
         quick = can_branch(values) and not values.requires_grad
         ordered = torch.from_numpy(np.sort(values.numpy())) if quick else values.sort(-1).values
-        return ordered.gather(-1, values.shape[-1] - 1 - ordered.count_nonzero(-1)[..., None] // 2)
+        count = values.shape[-1]
+        if quick and count and ordered[..., 0].all():
+            return ordered[..., (count - 1) // 2, None]
+        return ordered.gather(-1, count - 1 - ordered.count_nonzero(-1)[..., None] // 2)
     ordered, order = values.sort(-1)
     mass = (ordered > 0) * sample_weight.expand_as(ordered).gather(-1, order)
     return ordered.gather(-1, (mass.cumsum(-1) < mass.sum(-1, keepdim=True) / 2).sum(-1, True))

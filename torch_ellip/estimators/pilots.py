@@ -1,4 +1,4 @@
-"""What the estimators that begin with a pilot fit share."""
+"""Choose a number for each problem from a pilot fit."""
 
 from collections.abc import Callable
 from typing import Any
@@ -23,12 +23,3 @@ def from_pilot(
     blank = torch.full((batch.size, 1), torch.nan, dtype=torch.float64, device=batch.home)
     parts = [choice(problem, *own) for problem, own in problems(batch, index, columns)]
     return merged(blank, index, parts, batch.home)
-
-
-def effective_count(batch: Batch) -> Tensor:
-    """Kish's (Σw)²/Σw², as a row of the batch."""
-    weights = batch.rows.sample_weight
-    if weights is None:
-        return torch.full((), sum(batch.counts), dtype=torch.float64, device=batch.home)
-    weights = weights / batch.ranks.sum(weights.sum(-1, keepdim=True)).clamp_min(1e-300)
-    return batch.ranks.sum(weights.square().sum(-1, keepdim=True)).clamp_min(1e-100).reciprocal()

@@ -7,23 +7,15 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .._arrays import (
-    Array,
-    as_array,
-    device_of,
-    load,
-    require_memory,
-    require_square,
-    result_dtype,
-)
+from .._arrays import Array, as_array, device_of, empty, load, require_memory, result_dtype
 from ..errors import InputError, require_choice, subscript
 from ..families import Family, Gaussian
 from ..families.base import Parameter, require_density
 from ..fitting.batch import Request
 from ..fitting.progress import progress_of
-from ..fitting.samples import VectorSamples, block_size
+from ..fitting.samples import MatrixSamples, VectorSamples, block_size
 from ..fitting.settings import Settings
-from ..linalg.basics import apply_to_rows, congruence, squared_norm, trace
+from ..linalg.basics import all_finite, apply_to_rows, congruence, squared_norm, trace
 from ..linalg.factor import whitener
 from .elliptical import elliptical_fit
 from .results import WindowFit
@@ -43,13 +35,14 @@ def _window_size(size: Any, shape: tuple[int, ...]) -> tuple[int, int]:
     return int(sizes[0]), int(sizes[1])
 
 
-def _windows(rows: Tensor, size: tuple[int, int], top: Tensor, left: Tensor) -> Tensor:
-    """The windows whose corners are each ``top`` with each ``left``, as ``(count, K, ...)``."""
-    down = (top[:, None] + torch.arange(size[0], device=rows.device)) * rows.shape[1]
-    across = left[:, None] + torch.arange(size[1], device=rows.device)
-    index = down[:, None, :, None] + across[None, :, None, :]
-    pixels = rows.flatten(0, 1).index_select(0, index.flatten())
-    return pixels.unflatten(0, (-1, size[0] * size[1]))
+def _windows(pixels: Tensor, size: tuple[int, int], top: Tensor, left: Tensor) -> Tensor:
+    """``(rows, columns, K, ...)``: the windows with a corner at each ``top`` and ``left``."""
+    # In a strip that is stored column by column, each window is one run of memory.
+    strips = pixels.unfold(0, size[0], 1)[top].movedim(-1, 2).contiguous()
+    event, column = pixels.shape[2:], strips[0, 0].numel()
+    runs = strips.flatten().unfold(0, size[1] * column, column)
+    starts = torch.arange(len(top), device=top.device)[:, None] * pixels.shape[1] + left
+    return runs.index_select(0, starts.flatten()).view(*starts.shape, size[0] * size[1], *event)
 
 
 def _corners(span: slice, size: int, length: int) -> np.ndarray:
@@ -68,32 +61,28 @@ class _Scan(NamedTuple):
     def masked(self) -> bool:
         return self.settings.on_failure == "mask"
 
+    def _finite(self, pixels: Tensor) -> Tensor:
+        return pixels.flatten(2).isfinite().all(-1)
+
     def _usable(self, pixels: Tensor) -> Tensor:
-        entries = pixels.flatten(2)
-        return entries.isfinite().all(-1) & (entries != 0).any(-1)
+        return self._finite(pixels) & (pixels.flatten(2) != 0).any(-1)
 
     def tile(self, down: slice, across: slice) -> dict[str, Tensor]:
         height, width = self.image.shape[:2]
         top, left = _corners(down, self.size[0], height), _corners(across, self.size[1], width)
         dtype = result_dtype(self.image)
         region = self.image[top[0] : top[-1] + self.size[0], left[0] : left[-1] + self.size[1]]
-        pixels, own = (
-            load(region, dtype, self.device),
-            load(self.image[down, across], dtype, self.device),
-        )
-        if not self.masked and (bad := ~pixels.flatten(2).isfinite().all(-1)).any():
-            place = subscript(
-                "image", (bad.nonzero()[0].cpu().numpy() + np.array([top[0], left[0]])).tolist()
-            )
+        pixels, own = (load(x, dtype, self.device) for x in (region, self.image[down, across]))
+        if not (self.masked or all_finite(pixels)) and (bad := ~self._finite(pixels)).any():
+            place = subscript("image", bad.nonzero()[0].cpu().numpy() + np.array([top[0], left[0]]))
             raise InputError(
                 f'{place} holds NaN or infinity. on_failure="mask" treats it as no data.'
             )
         corners = [torch.as_tensor(x - x[0], device=self.device) for x in (top, left)]
         weights = None
         if self.masked and not (usable := self._usable(pixels)).all():
-            weights = _windows(usable, self.size, *corners) & self._usable(own).view(-1, 1)
-            weights = weights.unflatten(0, own.shape[:2])
-        windows = _windows(pixels, self.size, *corners).unflatten(0, own.shape[:2])
+            weights = _windows(usable, self.size, *corners) & self._usable(own)[..., None]
+        windows = _windows(pixels, self.size, *corners)
         request = self.request._replace(
             data=windows, sample_weight=weights, first_index=(down.start, across.start)
         )
@@ -148,21 +137,15 @@ def fit_windows(
     settings = Settings(tol=tol, max_iter=max_iter, on_failure=on_failure)
     request = Request(VectorSamples, _NAME, None, family, 1.0, location, shrinkage=shrinkage)
     if n is not None:
-        require_square(shape, "image")
+        MatrixSamples.check_shape(shape, "image")
         family = require_density(family, "An image of matrices", known=False)
         request = wishart_request(_NAME, None, n, family, shrinkage=shrinkage)
     height, width, p = shape[:3]
     remedy = f"Is p = {p:,} meant? The channels belong in the last axis."
-    require_memory(
-        height * width * p * p * result_dtype(image).itemsize, home, "The result", remedy
-    )
-    scan = _Scan(
-        image,
-        _window_size(size, shape),
-        request,
-        settings,
-        torch.device(home if device is None else device),
-    )
+    result_bytes = height * width * p * p * result_dtype(image).itemsize
+    require_memory(result_bytes, home, "The result", remedy)
+    device = home if device is None else torch.device(device)
+    scan = _Scan(image, _window_size(size, shape), request, settings, device)
     reals = scan.size[0] * scan.size[1] * int(np.prod(shape[2:])) + p * p
     pixels = max(1, (8 if scan.device.type == "cpu" else 1) * block_size(scan.device) // reals)
     columns, rows = min(width, pixels), max(1, pixels // width)
@@ -174,9 +157,7 @@ def fit_windows(
                 place = slice(top, top + rows), slice(left, left + columns)
                 for key, value in scan.tile(*place).items():
                     if fields.get(key) is None:
-                        fields[key] = value.new_empty(
-                            (height, width, *value.shape[2:]), device=home
-                        )
+                        fields[key] = empty((height, width, *value.shape[2:]), value.dtype, home)
                     fields[key][place] = value
                 bar.solved(value.shape[0] * value.shape[1])
     return WindowFit(**fields)

@@ -28,7 +28,7 @@ def wishart_fit(request: Request, settings: Settings) -> WishartFit:
         **fields.common(),
         center=fields.shaped(solution.values.scatter),
         n=fields.real(fields.estimated("n")) if "n" in names else fields.given(batch.rows.n),
-        count=fields.real(solution.effective_count),
+        count=fields.given(batch.effective_count()).detach(),
         estimated=names,
         scale_variance=None if variance is None else fields.real(variance),
     )

@@ -82,13 +82,22 @@ class Family:
         """This family made ready for data with c reals per entry, or an error if it cannot be."""
         return self
 
+    def sampled_weights(self, d: float, device: torch.device) -> Tensor | None:
+        """A few weights, which show what the family holds beyond its known ``parameters``."""
+        if self.closed_form and self.parameter_names:
+            return None
+        q = torch.linspace(0.3, 9, 3, dtype=torch.float64, device=device).view(3, 1, 1) * d
+        family, size = (
+            self.map(lambda x: x.flatten()[0] if isinstance(x, Tensor) else x),
+            q.new_full((), d),
+        )
+        weights = family.weight(q, size), family.location_weight(q, size)
+        return torch.cat([weight.flatten() for weight in weights if weight is not None])
+
     def closes_over_gradients(self, device: torch.device) -> bool:
         """Whether the weights use tensors that require gradients, beyond ``parameters``."""
-        if self.closed_form:
-            return False
-        one = torch.ones(1, 1, dtype=torch.float64, device=device)
-        weights = self.weight(one, one[0, 0]), self.location_weight(one, one[0, 0])
-        return any(weight is not None and weight.requires_grad for weight in weights)
+        weights = None if self.closed_form else self.sampled_weights(1, device)
+        return weights is not None and weights.requires_grad
 
     def coordinates(self) -> list[Coordinate]:
         """The unconstrained coordinates in which the unknown parameters are searched for."""

@@ -21,7 +21,6 @@ from ..errors import require_choice
 from ..families import Family
 from ..families.base import Parameter, above, require_density, require_family
 from ..solver.collective import Ranks
-from .agreement import require_agreement, sampled_weights
 from .arguments import as_bounded, as_guess, as_location, is_auto
 from .samples import Samples
 from .settings import Settings
@@ -54,7 +53,7 @@ class Rows(NamedTuple):
     n: Parameter | None
     shrinkage: Parameter | None
     parameters: tuple[Parameter | None, ...]
-    sample_weight: Tensor | None
+    sample_weight: Any
     centre: Tensor | None
     # Where the caller would start.
     whitener: Tensor | None
@@ -73,7 +72,13 @@ class Batch(NamedTuple):
     # "joint", "mean" or "known".
     location: str
     shape: torch.Size
+    size: int
+    p: int
+    c: int
     dtype: torch.dtype
+    # Where the data and the results lie, and where the work is done.
+    home: torch.device
+    device: torch.device
     ranks: Ranks
     # The samples of each rank.
     counts: tuple[int, ...]
@@ -81,28 +86,15 @@ class Batch(NamedTuple):
     tracked: bool
 
     @property
-    def size(self) -> int:
-        return self.shape.numel()
-
-    @property
-    def p(self) -> int:
-        return self.data.shape[-1]
-
-    @property
-    def c(self) -> int:
-        return 2 if self.dtype.is_complex else 1
-
-    @property
-    def home(self) -> torch.device:
-        return device_of(self.data)
-
-    @property
-    def device(self) -> torch.device:
-        return self.home if self.settings.device is None else torch.device(self.settings.device)
-
-    @property
     def keeps_state(self) -> bool:
         return self.tracked or self.settings.exact
+
+    def effective_count(self) -> Any:
+        """Kish's (Σw)²/Σw², as a row."""
+        if (weights := self.rows.sample_weight) is None:
+            return float(sum(self.counts))
+        shares = weights / self.ranks.sum(weights.sum(-1, keepdim=True)).clamp_min(1e-300)
+        return self.ranks.sum(shares.square().sum(-1, keepdim=True)).clamp_min(1e-100).reciprocal()
 
     def family_with(self, parameters: tuple[Parameter | None, ...]) -> Family:
         names = self.family.parameter_names
@@ -130,10 +122,8 @@ def _columns(request: Request, data: Array, count: int) -> dict[str, tuple[Any, 
             plain = isinstance(value, float)
             columns[name] = value if plain else as_companion(value, name, torch.float64, home), 0
     if request.sample_weight is not None:
-        columns["sample_weight"] = (
-            as_weights(request.sample_weight, "sample_weight", count, home),
-            1,
-        )
+        weights = as_weights(request.sample_weight, "sample_weight", count, home)
+        columns["sample_weight"] = weights, 1
     if isinstance(location, str):
         require_choice("location, if not an array,", location, ("joint", "mean"))
     elif not _is_zero(location):
@@ -195,9 +185,8 @@ def _convert(request: Request, settings: Settings, ranks: Ranks) -> Batch:
     given = get("sample_weight"), get("location"), get("init")
     origin = get("init location") if location == "joint" else None
     rows = Rows(get("n"), get("shrinkage"), parameters, *given, origin)
-    return Batch(
-        request, settings, data, family, rows, location, batch, dtype, ranks, (count,), tracked
-    )
+    layout = batch, batch.numel(), p, c, dtype, home, device
+    return Batch(request, settings, data, family, rows, location, *layout, ranks, (count,), tracked)
 
 
 def as_batch(request: Request, settings: Settings) -> Batch:
@@ -206,22 +195,13 @@ def as_batch(request: Request, settings: Settings) -> Batch:
     batch = ranks.together(lambda: _convert(request, settings, ranks))
     if ranks.size == 1:
         return batch
-    family, rows = batch.family, batch.rows
-    require_agreement(
-        ranks,
-        shape=tuple(batch.shape),
-        p=batch.p,
-        dtype=batch.dtype,
-        requires_grad=batch.tracked,
-        **settings._replace(progress=None, device=None, process_group=None)._asdict(),  # type: ignore[arg-type]
-        family=type(family).__name__,
-        n=rows.n,
-        **dict(zip((f"The family's {name}" for name in family.parameter_names), rows.parameters)),
-        **{"The family's weight": sampled_weights(family, batch.c * batch.p, batch.device)},
-        sample_weight="absent" if rows.sample_weight is None else "given",
-        shrinkage="auto" if is_auto(request.shrinkage) else rows.shrinkage,
-        location=batch.location if rows.centre is None else rows.centre,
-        init=rows.whitener,
-        **{"init's location": rows.origin},
-    )
+    weighted, family = batch.rows.sample_weight is not None, batch.family
+    common = batch.rows._replace(sample_weight=weighted)._asdict() | {
+        "family": type(family).__name__
+    }
+    common |= dict(zip(family.parameter_names, common.pop("parameters")))
+    common |= {"The family's weight": family.sampled_weights(batch.c * batch.p, batch.device)}
+    common |= {key: getattr(batch, key) for key in ("shape", "p", "dtype", "location", "tracked")}
+    common |= settings._asdict() | dict.fromkeys(("progress", "device", "process_group"))
+    ranks.require_same(common | {'shrinkage="auto"': is_auto(request.shrinkage)})
     return batch._replace(counts=tuple(ranks.gather(batch.counts[0])))

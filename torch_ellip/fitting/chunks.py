@@ -93,7 +93,7 @@ def where_true(flags: Tensor) -> Tensor | None:
 
 
 def merged(whole: Any, index: Tensor | None, parts: list[Any], home: torch.device) -> Any:
-    """``whole`` with the chunks' results at ``index``. A None in those leaves ``whole``'s."""
+    """``whole`` with the chunks' results at ``index``."""
     if not parts or parts[0] is None:
         return whole
     if isinstance(parts[0], tuple):

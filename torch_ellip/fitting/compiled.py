@@ -163,14 +163,14 @@ def solve(batch: Batch, progress: Listeners) -> tuple[Solution | None, Tensor | 
         log_n = report["n_coordinate"]
         declined |= (log_n <= LOG_N_RANGE[0]) | (log_n >= LOG_N_RANGE[1])
     tensor = torch.from_numpy
-    scatter, weights, location, whitener, forms = (x if x is None else tensor(x) for x in outputs)
+    scatter, weights = tensor(outputs.scatter), tensor(outputs.weights)
+    location, whitener, forms = (x if x is None else tensor(x) for x in outputs[2:])
     unknowns = tuple(tensor(report[name]) for name in names)
     solution = Solution(
         Values(scatter, weights, location, unknowns, whitener, forms),
         tensor(np.zeros(batch.size, np.int64)),
         tensor(report["iterations"].astype(np.int64)),
         tensor(report["residual"]),
-        tensor(report["count"]),
         tensor(report["scale_variance"]) if names else None,
         None,
         _state(batch, location, report) if batch.keeps_state else None,

@@ -86,7 +86,7 @@ class _Solved(torch.autograd.Function):
         ctx.save_for_backward(*roots, data, centre, weights, pulls)
         # The caller may write to the location, which is returned as it is.
         location = None if values.location is None else values.location.clone()
-        assert values.scatter is not None and roots[1] is not None and roots[2] is not None
+        assert roots[1] is not None and roots[2] is not None
         return values.scatter.detach(), location, roots[1].detach(), roots[2].detach()
 
     @staticmethod
@@ -123,8 +123,8 @@ def _solve_adjoint(ctx: Any, saved: Any, *cotangents: Any) -> Any:
     return for_data if wanted[0] else None, for_centre, *for_factors
 
 
-def tracked_values(batch: Batch, index: Tensor | None, values: Values, tolerance: float) -> Values:
-    """The ``values`` at ``index``, or all, as functions of whatever requires gradients."""
+def tracked_values(batch: Batch, index: Tensor | None, values: Values, tolerance: float) -> Any:
+    """The ``values`` at ``index``, or a lean batch's whitener, with their gradients."""
     rows, values = (batch.rows, values) if index is None else take((batch.rows, values), index)
     dims = 1 + batch.request.kind.event_dims
     (data,) = split_batch(batch.data, batch.shape, dims, batch.size, index)
@@ -139,6 +139,6 @@ def tracked_values(batch: Batch, index: Tensor | None, values: Values, tolerance
     found = _Solved.apply(data, centre, *factors, values, weighing, tolerance)
     scatter, location, whitener, forms = found
     if batch.settings.lean:
-        return Values(whitener=whitener)
+        return whitener
     weights = output_weights(family, forms, weighing.d, None if given is None else given == 0)
     return Values(scatter, weights, location if centre is None else centre, (), whitener, forms)

@@ -20,8 +20,8 @@ HOPELESS = 1e40
 
 
 def shrunk_by(frame: Frame, start: Tensor) -> Tensor:
-    """tr(Σ⁻¹Σ₀)/p, for the Cholesky factor ``start`` of Σ₀. It is affine invariant."""
-    return real_entries(frame.whitener.bmm(start)).square().sum(-1) / start.shape[-1]
+    """tr(Σ⁻¹Σ₀)/p, for the whitener ``start`` of Σ₀. It is affine invariant."""
+    return real_entries(frame.whitener.bmm(invert_lower(start))).square().sum(-1) / start.shape[-1]
 
 
 def rounding_floor(problem: Problem, frame: Frame) -> Tensor:

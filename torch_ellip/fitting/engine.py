@@ -6,6 +6,7 @@ from typing import ParamSpec, TypeVar
 
 import torch
 
+from ..linalg.factor import invert_lower
 from ..solver.implicit import refuse_transforms
 from ..solver.loop import Outcome
 from . import compiled
@@ -17,7 +18,7 @@ from .problem import Estimate, Problem
 from .progress import progress_of
 from .samples import Frame
 from .settings import Settings
-from .solution import Solution, record
+from .solution import Solution, record, values_at
 from .start import start
 from .unknowns import solve_with_unknowns
 from .verdicts import check, first_failure, judge
@@ -41,8 +42,10 @@ def fit(batch: Batch) -> Solution:
             problem = as_problem(batch, samples, rows)
             frame, verdicts = start(problem, rows, settings, verdicts)
             outcome = _iterate(problem, frame, settings)
-            verdicts = judge(problem, outcome, verdicts, settings.trusted)
-            parts.append(record(batch, problem, outcome, verdicts))
+            factor = invert_lower(outcome.answer.frame.whitener)
+            verdicts = judge(problem, outcome, factor, verdicts, settings.trusted)
+            values = values_at(batch, problem, outcome.answer, factor)
+            parts.append(record(batch, values, outcome, verdicts))
             if settings.on_failure == "raise" and verdicts.any():
                 raise first_failure(batch, parts[-1], done, index)
             done += len(data)

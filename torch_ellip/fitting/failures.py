@@ -2,6 +2,7 @@
 
 import enum
 import math
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -82,7 +83,7 @@ def is_lost(verdicts: Tensor) -> Tensor:
     return verdicts >= (Status.NOT_CONVERGED + 1) << _STATUS_SHIFT
 
 
-def first_cause(earlier: Tensor | None, later: Tensor | None) -> Tensor | None:
+def first_cause(earlier: Tensor | None, later: Tensor | None) -> Any:
     """A problem that is lost fails every later step too, and the first reason is the true one."""
     if earlier is None or later is None:
         return later if earlier is None else earlier

@@ -7,7 +7,6 @@ from torch import Tensor
 from torch.linalg import vector_norm
 
 from ..linalg.basics import real_entries
-from ..linalg.factor import invert_lower
 from ..solver.loop import Progress, secant_length
 from .degeneracy import HOPELESS, rounding_floor, shrunk_by
 from .equations import Balance, balance, determinant_step, rough_scale_step, scale_step
@@ -39,7 +38,7 @@ class _Memory(NamedTuple):
     shape: Tensor
     balance: Balance
     pace: _Pace
-    # The Cholesky factor of the first estimate.
+    # The whitener of the first estimate.
     start: Tensor
 
 
@@ -129,6 +128,6 @@ class FixedPoint(NamedTuple):
             newly = change.landing & ~pinned & settled.unsqueeze(-1)
             # The sample now leaves the scatter, so this is another equation, and not yet solved.
             error, pinned = error.masked_fill(newly.squeeze(-1), 1), pinned | newly
-        start = invert_lower(frame.whitener) if last is None else last.start
+        start = frame.whitener if last is None else last.start
         memory = _Memory(shape, change, pace, start)
         return Progress(Estimate(frame, forms, pinned), error, tolerance, memory)

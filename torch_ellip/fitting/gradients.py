@@ -7,6 +7,7 @@ from torch import Tensor
 
 from ..families.base import SMALLEST_FORM
 from ..linalg.basics import add_identity, real_entries
+from ..linalg.factor import invert_lower
 from ..solver.implicit import adjoint_of, root_offset
 from ..solver.loop import map_tensors
 from . import compiled_gradients
@@ -80,15 +81,16 @@ class _Linearization:
         return torch.cat(parts, -1) if len(parts) > 1 else parts[0], sharpness
 
 
-def _tracked_values(batch: Batch, problem: Problem, root: Estimate, tolerance: float) -> Values:
-    """The same solution, now a function of whatever in ``problem`` requires gradients."""
+def _tracked_values(batch: Batch, problem: Problem, root: Estimate, tolerance: float) -> Any:
+    """The ``Values``, or a lean batch's whitener, as functions of what requires gradients."""
     with torch.no_grad():
         reachable = rounding_floor(problem, root.frame).clamp_min(tolerance).unsqueeze(-1)
     line, ranks = _Linearization(problem, root), batch.ranks
     answer = line.moved(root_offset(line.value, adjoint_of(line, reachable, ranks), ranks))
     if batch.settings.lean:
-        return Values(whitener=answer.frame.whitener)
-    return values_at(batch, problem, answer._replace(forms=problem.view(answer.frame).forms))
+        return answer.frame.whitener
+    answer = answer._replace(forms=problem.view(answer.frame).forms)
+    return values_at(batch, problem, answer, invert_lower(answer.frame.whitener))
 
 
 def differentiate(batch: Batch, solution: Solution) -> Values:
@@ -99,15 +101,16 @@ def differentiate(batch: Batch, solution: Solution) -> Values:
     frame = Frame(values.whitener, state.origin, state.offset)
     roots = Estimate(frame, values.forms, state.pinned, coordinates=state.coordinates)
     if not solved.any():
-        live: Any = (batch.data, *batch.rows, *batch.rows.parameters)
-        zero = sum(x.flatten()[:0].sum().real for x in live if getattr(x, "requires_grad", False))
+        inputs: Any = (batch.data, *batch.rows, *batch.rows.parameters)
+        zero = sum(x.flatten()[:0].sum().real for x in inputs if getattr(x, "requires_grad", False))
         return map_tensors(lambda x: x + zero, values)
+    live: Any = values.whitener if batch.settings.lean else values
     if compiled_gradients.applies(batch) and (quick := solved & state.by_kernel).any():
         index, solved = where_true(quick), solved ^ quick
         found = compiled_gradients.tracked_values(batch, index, values, tolerance)
-        values = merged(values, index, [found], batch.home)
-        if not solved.any():
-            return values
-    index = where_true(solved)
-    parts = [_tracked_values(batch, *chunk, tolerance) for chunk in problems(batch, index, roots)]
-    return merged(values, index, parts, batch.home)
+        live = merged(live, index, [found], batch.home)
+    if solved.any():
+        index = where_true(solved)
+        parts = [_tracked_values(batch, *own, tolerance) for own in problems(batch, index, roots)]
+        live = merged(live, index, parts, batch.home)
+    return values._replace(whitener=live) if batch.settings.lean else live

@@ -3,7 +3,6 @@
 import torch
 from torch import Tensor
 
-from ..linalg.factor import invert_lower
 from ..solver.loop import Outcome, choose, iterate, map_tensors, put, take
 from .degeneracy import DEGENERATE, rounding_floor, shrunk_by
 from .descent import Adam, ConjugateGradient
@@ -38,7 +37,7 @@ def closed_form(problem: Problem, frame: Frame, settings: Settings) -> Outcome[E
 def _fixed_point(
     problem: Problem, frame: Frame, settings: Settings, budget: int
 ) -> tuple[Outcome[Estimate], Tensor]:
-    """The outcome, and the Cholesky factor of the first estimate at the data's scale."""
+    """The outcome, and the whitener of the first estimate at the data's scale."""
     method = FixedPoint(problem, settings.tolerance(problem.samples.result_dtype))
     # Inference mode makes each small operation cheaper; a user's log h may need autograd.
     with torch.inference_mode(problem.family.closed_form), torch.no_grad():
@@ -56,7 +55,7 @@ def _descend(
     tolerance = likelihood.tolerance(settings.tolerance(problem.samples.result_dtype))
     outcome = iterate(method, method.start(tolerance), budget, settings.keep_history)
     outcome = outcome._replace(answer=likelihood.estimate(outcome.answer))
-    return outcome, invert_lower(likelihood.base.whitener)
+    return outcome, likelihood.base.whitener
 
 
 def _continued(history: Tensor | None, index: Tensor, more: Tensor | None) -> Tensor | None:

@@ -11,21 +11,10 @@ from torch import Tensor
 from torch.linalg import vector_norm
 
 from ..families.base import SMALLEST_FORM
-from ..linalg.basics import (
-    congruence,
-    factor_logdet,
-    hermitian,
-    identity_like,
-    real_entries,
-    real_view,
-)
-from ..linalg.factor import cholesky, invert_lower, whitener
-from ..manifolds import (
-    ComplexEuclidean,
-    CompoundGaussianManifold,
-    PositiveDefinite,
-    UnitDeterminant,
-)
+from ..linalg.basics import congruence, factor_logdet, identity_like, real_entries, real_view
+from ..linalg.factor import whitener
+from ..manifolds import ComplexEuclidean
+from ..manifolds.fisher import FisherCone, FisherProduct
 from ..manifolds.wishart import relative_fisher_weights
 from ..optim.conjugate_gradient import Vector
 from ..solver.loop import take
@@ -90,36 +79,6 @@ class Likelihood:
         return Estimate(frame, self._forms(frame))
 
 
-class _Unchecked(PositiveDefinite):
-    """For a batch in which one bad problem must not stop the rest.
-
-    It transports along Cholesky factors: an isometry that needs no eigendecomposition, and so no
-    wait for the device.
-    """
-
-    def _frame(self, x: Tensor) -> tuple[Tensor, Tensor]:
-        factor = cholesky(x)
-        return factor, invert_lower(factor)
-
-    def retr_transp(self, x: Tensor, u: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
-        _, inverse = self._frame(x)
-        y = self._retract(x, u, inverse @ u)
-        return y, hermitian(congruence(cholesky(y) @ inverse, v))
-
-
-class _UncheckedShapes(_Unchecked, UnitDeterminant):
-    pass
-
-
-class _FisherCone(_Unchecked):
-    def __init__(self, weights: tuple[Tensor, Tensor]) -> None:
-        super().__init__()
-        self.weights = weights
-
-    def metric_weights(self, x: Tensor) -> tuple[Tensor, Tensor]:
-        return self.weights
-
-
 class EllipticalLikelihood(Likelihood):
     """log det Σ − mean(log h(q)) / (cn/2), for matrices and for vectors."""
 
@@ -146,7 +105,7 @@ class EllipticalLikelihood(Likelihood):
             self.reach = (2 * information).rsqrt().unsqueeze(-1)
 
     def manifolds(self) -> list[Any]:
-        cone = _FisherCone((self.weights[0], self.weights[1]))
+        cone = FisherCone((self.weights[0], self.weights[1]))
         return [cone] if self.reach is None else [cone, ComplexEuclidean(2)]
 
     def origin(self) -> Vector:
@@ -179,40 +138,6 @@ class EllipticalLikelihood(Likelihood):
         return vector_norm(torch.cat([real_entries(part) for part in parts], -1), dim=-1)
 
 
-class _FisherProduct(CompoundGaussianManifold):
-    """The product manifold, its factors weighed as in the Fisher metric.
-
-    The location's weight 2·mean(1/τ) couples two factors, which a plain product cannot express.
-    """
-
-    def __init__(self, p: int, share: Tensor) -> None:
-        super().__init__(p, share.shape[-1])
-        self.manifolds[2] = _UncheckedShapes()
-        self.share, self.p = share, p
-        self.texture_weights = p * share.masked_fill(share == 0, 1)
-
-    def _location_weight(self, x: Tensor) -> Tensor:
-        return 2 * (self.share / self.take_submanifold_value(x, 1)).sum(-1, keepdim=True)
-
-    def _weights(self, x: Tensor) -> Tensor:
-        location = self._location_weight(x).expand(-1, self.p)
-        return torch.cat([location, self.texture_weights, location.new_ones(len(x), self.p**2)], -1)
-
-    def inner(self, x: Tensor, u: Tensor, v: Any = None, *, keepdim: bool = False) -> Tensor:
-        weighed = self._weights(x) * (u if v is None else v)
-        return super().inner(x, u, weighed, keepdim=keepdim)
-
-    def component_inner(self, x: Tensor, u: Tensor, v: Any = None) -> Tensor:
-        return self.inner(x, u, v, keepdim=True)
-
-    def egrad2rgrad(self, x: Tensor, u: Tensor) -> Tensor:
-        return super().egrad2rgrad(x, u) / self._weights(x)
-
-    def retr_transp(self, x: Tensor, u: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
-        y, moved = super().retr_transp(x, u, v)
-        return y, moved * (self._weights(x) / self._weights(y)).sqrt()
-
-
 class CompoundLikelihood(Likelihood):
     """mean(p·log τ + (t + ε)/τ) over location, textures and shape together."""
 
@@ -230,7 +155,7 @@ class CompoundLikelihood(Likelihood):
         return (self._forms(frame) + floor) / self.problem.samples.c
 
     def manifolds(self) -> list[Any]:
-        return [_FisherProduct(self.problem.samples.p, self.problem.samples.shares().detach())]
+        return [FisherProduct(self.problem.samples.p, self.problem.samples.shares().detach())]
 
     def origin(self) -> Vector:
         identity = self._identity()

@@ -55,7 +55,7 @@ class Estimate(NamedTuple):
     # Where a median location is one of the samples.
     pinned: Tensor | None = None
     # Where an unsolved problem was seen to collapse.
-    degenerate: Tensor | None = None
+    degenerate: Tensor | bool = False
     # Those of ``unknowns``, and the variance that they leave in the log of the scale.
     coordinates: Tensor | None = None
     scale_variance: Tensor | None = None

@@ -8,7 +8,6 @@ from torch import Tensor
 from ..families import Family
 from ..families.base import SMALLEST_FORM
 from ..linalg.basics import hermitian
-from ..linalg.factor import invert_lower
 from ..solver.loop import Outcome, map_tensors, per_problem
 from .batch import Batch
 from .failures import is_lost
@@ -19,11 +18,11 @@ from .unknowns import completed
 class Values(NamedTuple):
     """The differentiable part. A problem that failed has NaN, or its last iterate."""
 
-    scatter: Tensor | None = None
-    weights: Tensor | None = None
-    location: Tensor | None = None
+    scatter: Tensor
+    weights: Tensor
+    location: Tensor | None
     # Those of n and of the family's parameters that were estimated, in double precision.
-    unknowns: tuple[Tensor, ...] | None = None
+    unknowns: tuple[Tensor, ...]
     # These two only if the batch ``keeps_state``.
     whitener: Tensor | None = None
     forms: Tensor | None = None
@@ -44,7 +43,6 @@ class Solution(NamedTuple):
     verdicts: Tensor
     iterations: Tensor
     residual: Tensor
-    effective_count: Tensor
     scale_variance: Tensor | None
     history: Tensor | None
     state: State | None
@@ -59,19 +57,16 @@ def output_weights(family: Family, forms: Tensor, d: Any, absent: Tensor | None)
     return weights if absent is None else weights.masked_fill(absent, 0)
 
 
-def values_at(batch: Batch, problem: Problem, answer: Estimate) -> Values:
+def values_at(batch: Batch, problem: Problem, answer: Estimate, factor: Tensor) -> Values:
     samples, frame, forms = problem.samples, answer.frame, answer.forms
     known = problem if answer.coordinates is None else completed(problem, answer.coordinates)
     absent = samples.share == 0 if isinstance(samples.share, Tensor) else None
     if answer.pinned is not None:
         landed = answer.pinned & (forms <= samples.least(forms.detach()) * (1 + 1e-9))
         absent = landed | (forms <= SMALLEST_FORM) | (False if absent is None else absent)
-    factor = invert_lower(frame.whitener)
     found: dict[str, Any] = known.family.parameters() | {"n": known.n}
-    weights, location = (
-        output_weights(known.family, forms, known.d, absent),
-        samples.location(frame),
-    )
+    weights = output_weights(known.family, forms, known.d, absent)
+    location = samples.location(frame)
     unknowns = tuple(found[name].reshape(-1).expand(samples.size) for name in unknown_names(batch))
     scatter = hermitian(factor @ factor.mH).to(batch.dtype)
     if batch.keeps_state:
@@ -80,18 +75,15 @@ def values_at(batch: Batch, problem: Problem, answer: Estimate) -> Values:
     return Values(scatter, weights.to(batch.dtype.to_real()), location, unknowns)
 
 
-def record(
-    batch: Batch, problem: Problem, outcome: Outcome[Estimate], verdicts: Tensor
-) -> Solution:
+def record(batch: Batch, values: Values, outcome: Outcome[Estimate], verdicts: Tensor) -> Solution:
     answer, state = outcome.answer, None
-    values = values_at(batch, problem, answer)
     if batch.keeps_state:
         by_kernel = torch.zeros_like(outcome.converged)
         state = State(by_kernel, *answer.frame[1:], answer.pinned, answer.coordinates)
-    count, variance = problem.samples.effective_count().squeeze(-1), answer.scale_variance
+    variance = answer.scale_variance
     if (lost := is_lost(verdicts)).any():
-        values, count, variance = map_tensors(
-            lambda x: x.masked_fill(per_problem(lost, x), torch.nan), (values, count, variance)
+        values, variance = map_tensors(
+            lambda x: x.masked_fill(per_problem(lost, x), torch.nan), (values, variance)
         )
-    report = verdicts, outcome.iterations, outcome.residual, count, variance, outcome.history
+    report = verdicts, outcome.iterations, outcome.residual, variance, outcome.history
     return Solution(values, *report, state)

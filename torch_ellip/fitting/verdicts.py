@@ -1,16 +1,17 @@
 """Judge the samples before a fit, and the estimate after it."""
 
+from typing import Any
+
 import numpy as np
 import torch
 from torch import Tensor
 
 from ..errors import EllipError
 from ..linalg.basics import real_product
-from ..linalg.factor import invert_lower
 from ..solver.loop import Outcome
 from .batch import Batch, Rows
 from .failures import Status, failure, first_cause, sample_verdict, verdict
-from .problem import Estimate, Problem
+from .problem import Problem
 from .samples import Samples
 from .solution import Solution
 from .start import singular
@@ -31,31 +32,25 @@ def check(samples: Samples, rows: Rows, trusted: bool) -> Tensor | None:
 
 
 def judge(
-    problem: Problem, outcome: Outcome[Estimate], earlier: Tensor | None, trusted: bool
+    problem: Problem, outcome: Outcome[Any], factor: Tensor, earlier: Tensor | None, trusted: bool
 ) -> Tensor:
     samples, answer, converged = problem.samples, outcome.answer, outcome.converged
-    limits, factor = torch.finfo(samples.result_dtype), invert_lower(answer.frame.whitener)
+    limits = torch.finfo(samples.result_dtype)
     least, largest = real_product(factor, factor).sum(-1).aminmax(dim=-1)
-    degenerate = singular(problem, factor, answer.frame.whitener)
+    degenerate = singular(problem, factor, answer.frame.whitener) | answer.degenerate
     found = [
         verdict(~converged, Status.NOT_CONVERGED),
         verdict(converged & ~((least > limits.tiny) & (largest < limits.max)), Status.OUT_OF_RANGE),
-        verdict(
-            degenerate if answer.degenerate is None else degenerate | answer.degenerate,
-            Status.DEGENERATE,
-        ),
+        verdict(degenerate, Status.DEGENERATE),
     ]
     if problem.n is None and answer.coordinates is not None:
         log_n = answer.coordinates[:, 1]
-        found.append(
-            verdict((log_n <= LOG_N_RANGE[0]) | (log_n >= LOG_N_RANGE[1]), Status.UNBOUNDED)
-        )
+        unbounded = (log_n <= LOG_N_RANGE[0]) | (log_n >= LOG_N_RANGE[1])
+        found.append(verdict(unbounded, Status.UNBOUNDED))
     # An ill-conditioned centre can expose a matrix whose indefiniteness passed for rounding.
     if not trusted and samples.ranks.max((negative := answer.forms < 0).any().long()):
         found.append(sample_verdict(negative * Status.NOT_POSITIVE, samples.ranks))
-    verdicts = first_cause(earlier, torch.stack(found).amax(0))
-    assert verdicts is not None
-    return verdicts
+    return first_cause(earlier, torch.stack(found).amax(0))
 
 
 def first_failure(batch: Batch, chunk: Solution, done: int, index: Tensor | None) -> EllipError:

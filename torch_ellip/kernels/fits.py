@@ -16,7 +16,7 @@ from .records import KNOWN
 
 _MAX_ADJOINT_STEPS = 1000
 # The largest c·p. Beyond it the lanes leave the cache, and BLAS is faster.
-LARGEST_FIT, LARGEST_SCREEN = 128, 256
+LARGEST_FIT = 128
 # The largest p, real and complex, at which outer products sweep faster than vectors.
 _LARGEST_OUTER = {"f": 5, "c": 6}
 _ZERO = np.zeros((1, 1, 1), np.complex128)
@@ -181,12 +181,12 @@ def fit_gradient(
 
 def screen(matrices: np.ndarray, rounding: float, team: Team) -> np.ndarray:
     """Which of ``(K, p, p)`` are finite, Hermitian, positive semidefinite and not zero."""
-    sound = np.empty((1, len(matrices)), np.float32)
+    sound, shape = np.empty((1, len(matrices)), np.float32), _shape(matrices[None], True, team)
     fields = {
-        "sweep": piece("screen_matrices").address,
+        "sweep": piece("screen_large" if shape.screens_singly else "screen_matrices").address,
         "data": strided(matrices[None], True),
         "weights": strided(sound, True),
         "rounding": rounding,
     }
-    launch(_shape(matrices[None], True, team), fields, team)
+    launch(shape, fields, team)
     return sound[0] > 0

@@ -13,8 +13,8 @@ from .records import Job
 
 TASK = ctypes.CFUNCTYPE(None, ctypes.c_void_p)
 _PIECE = ctypes.CFUNCTYPE(ctypes.c_int64, *[ctypes.c_void_p] * 3, *[ctypes.c_int64] * 2)
-# Making a plan costs as much as a small fit, so a few small ones are kept. One in use is taken out.
-_KEPT_PLANS, _KEPT_BYTES = 8, 2**22
+# Making a plan costs as much as a small fit, so the last few are kept. One in use is taken out.
+_KEPT_PLANS, _KEPT_BYTES = 8, 2**24
 _plans: dict[Shape, Plan] = {}
 
 
@@ -75,7 +75,8 @@ def launch(
     progress: Listeners = SILENT,
 ) -> None:
     """Run the job with these fields."""
-    plan = _plans.pop(shape, None) or make_plan(shape)
+    kept = _plans.pop(shape, None)
+    plan, fresh = kept or make_plan(shape), kept is None
     job, driver = Job.from_buffer_copy(plan.job), _driver()
     Job.__init__(job, **fields)
     address = ctypes.addressof(job)
@@ -105,6 +106,7 @@ def launch(
             drive(start, min(start + plan.stride, blocks))
             progress.solved(min(plan.stride * job.together, job.problems - start * job.together))
     if plan.memory.nbytes <= _KEPT_BYTES:
-        if len(_plans) >= _KEPT_PLANS:
+        held = sum(other.memory.nbytes for other in list(_plans.values())) if fresh else 0
+        if len(_plans) >= _KEPT_PLANS or held + plan.memory.nbytes > _KEPT_BYTES:
             _plans.clear()
         _plans[shape] = plan

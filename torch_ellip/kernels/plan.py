@@ -14,7 +14,11 @@ _WORTH_A_THREAD = 200_000
 _WORTH_SHARING = 100_000
 # Python hears Ctrl-C between calls, so a typical one ends after this much on each thread.
 _CALL = 200_000_000
+_LARGEST_IN_LANES = 48
 _FIRST_LEVEL, _SECOND_LEVEL, _LAST_LEVEL = 2**15, 2**20, 2**23
+
+
+_Grids = dict[str, tuple[int, int]]
 
 
 class Shape(NamedTuple):
@@ -28,7 +32,12 @@ class Shape(NamedTuple):
     threads: int
     input_bytes: int
     # The rows of ``records.PER_SAMPLE`` that the job uses, beside the samples.
+    # A screen has none.
     rows: tuple[str, ...] = ()
+
+    @property
+    def screens_singly(self) -> bool:
+        return not self.rows and self.c * self.p > _LARGEST_IN_LANES
 
 
 class Plan(NamedTuple):
@@ -47,13 +56,12 @@ def _padded(count: int) -> int:
     return _parts_of(count, TILE) * TILE
 
 
-def _lay_out(job: Job, rows: tuple[str, ...]) -> np.ndarray:
-    """Give each thread its ``Work``, with every grid in place."""
+def _fit_grids(job: Job, rows: tuple[str, ...]) -> tuple[_Grids, _Grids]:
+    """The rows and columns of each thread's own grids, and of those that grow with the samples."""
     size, groups = _padded(job.size), job.padded_groups
     # An odd number of lanes to a row keeps a column from falling into one set of the cache.
-    width = (job.entries if job.matrices else size) | 1
-    squares = records.SQUARES if rows else "factor"
-    own = dict.fromkeys(squares.split(), (size, size | 1))
+    width = (job.entries + 1 if job.matrices else size) | 1
+    own = dict.fromkeys(records.SQUARES.split(), (size, size | 1))
     own |= dict.fromkeys(records.COLUMNS.split(), (1, size))
     own |= dict.fromkeys(records.PER_GROUP.split(), (1, job.tile))
     own |= dict.fromkeys(records.SHORT.split(), (1, len(records.REPORT)))
@@ -63,10 +71,12 @@ def _lay_out(job: Job, rows: tuple[str, ...]) -> np.ndarray:
         own |= dict.fromkeys(records.TILES.split(), (job.tile, width))
     per_sample = {name: (TERMS if name == "terms" else 1, groups) for name in rows}
     if job.resident:
-        per_sample["samples"] = groups, width
-    elif rows:
-        own["samples"] = job.tile, width
+        return own, per_sample | {"samples": (groups, width)}
+    return own | {"samples": (job.tile, width)}, per_sample
 
+
+def _lay_out(job: Job, own: _Grids, per_sample: _Grids) -> np.ndarray:
+    """Give each thread its ``Work``, with every grid in place."""
     header = _parts_of(ctypes.sizeof(Work), LANE_BYTES)
     own_lanes, sample_lanes = (sum(a * b for a, b in x.values()) for x in (own, per_sample))
     job.work_bytes = (header + own_lanes) * LANE_BYTES
@@ -75,7 +85,7 @@ def _lay_out(job: Job, rows: tuple[str, ...]) -> np.ndarray:
     memory = np.zeros(total, np.uint8)
     job.works = _parts_of(memory.ctypes.data, LANE_BYTES) * LANE_BYTES
 
-    def place(work: Work, grids: dict[str, tuple[int, int]], address: int) -> int:
+    def place(work: Work, grids: _Grids, address: int) -> int:
         for name, (height, length) in grids.items():
             setattr(work, name, (address, length, 1))
             address += height * length * LANE_BYTES
@@ -90,7 +100,23 @@ def _lay_out(job: Job, rows: tuple[str, ...]) -> np.ndarray:
     return memory
 
 
+def _screen_plan(shape: Shape) -> Plan:
+    p, c, count, singly = shape.p, shape.c, shape.count, shape.screens_singly
+    size = _padded(p if singly else c * p)
+    tasks = count if singly else _parts_of(count, WIDTH)
+    cost = (100 + (c * p) ** 2 * (40 + c * p) // 6) // (WIDTH if singly else 1)
+    slots = shape.threads if tasks > 1 and tasks * cost > _WORTH_A_THREAD else 1
+    job = Job(shared=1, parts=slots, grain=1, slots=slots, problems=1, count=count, together=1)
+    Job.__init__(job, p=p, c=c, size=c * p, groups=tasks, padded_groups=tasks)
+    height = c * (p // WIDTH + TILE) if singly else size
+    own = {"factor": (height, size | 1), "spare": (2 * TILE, size | 1), "scales": (1, size)}
+    memory = _lay_out(job, own, {})
+    return Plan(job, memory, slots > 1, max(1, _CALL // cost) * slots)
+
+
 def make_plan(shape: Shape) -> Plan:
+    if not shape.rows:
+        return _screen_plan(shape)
     problems, count, p, c, matrices, threads, given, rows = shape
     size = c * p
     entries = c * p * (p - 1) // 2 + p if matrices else _padded(size)
@@ -106,11 +132,11 @@ def make_plan(shape: Shape) -> Plan:
     # Eight problems at once share the p×p algebra, but wait for the slowest and fill the cache.
     crowded = groups(WIDTH) * entries * LANE_BYTES > _SECOND_LEVEL // 2
     across = _parts_of(problems, WIDTH * threads) * sweep(WIDTH) * (1.5 if crowded else 1.1)
-    fits = bool(rows) and groups(WIDTH) * entries * LANE_BYTES <= _LAST_LEVEL
+    fits = groups(WIDTH) * entries * LANE_BYTES <= _LAST_LEVEL
     together = WIDTH if fits and across < _parts_of(problems, threads) * sweep(1) else 1
     blocks, cost = _parts_of(problems, together), sweep(together)
     few = blocks < 2 * threads and threads > 1 and groups(together) * per_group > _WORTH_SHARING
-    shared = together == 1 and (few or cost * 20 > _CALL or not rows)
+    shared = together == 1 and (few or cost * 20 > _CALL)
     threaded = threads > 1 and (shared or blocks > 1)
     threaded &= blocks * cost * _TYPICAL_SWEEPS > _WORTH_A_THREAD
     slots = (threads if shared else min(threads, blocks)) if threaded else 1
@@ -118,10 +144,12 @@ def make_plan(shape: Shape) -> Plan:
     # Samples stay unpacked in lanes between sweeps while that is small beside the input.
     kept = groups(together) * entries * LANE_BYTES
     room = max(_SECOND_LEVEL, min(_LAST_LEVEL, given // (3 if shared else 3 * slots)))
-    tile = max(TILE if matrices else 16, _FIRST_LEVEL // (3 * entries * LANE_BYTES) // TILE * TILE)
+    tile = _FIRST_LEVEL // ((1 if matrices else 3) * entries * LANE_BYTES) // TILE * TILE
+    tile = max(TILE if matrices else 4 * TILE, tile)
     job = Job(
         shared=shared,
         parts=slots if shared else 1,
+        grain=TILE,
         slots=slots,
         problems=problems,
         count=count,
@@ -134,8 +162,10 @@ def make_plan(shape: Shape) -> Plan:
         groups=_parts_of(count * together, WIDTH),
         padded_groups=groups(together),
         tile=min(tile, groups(together)),
-        resident=bool(rows) and kept <= room,
+        resident=kept <= room,
     )
     work = per_group + matrices * size**3 // 4 if shared else cost * _TYPICAL_SWEEPS
     stride = max(1, _CALL // work) * slots
-    return Plan(job, _lay_out(job, rows), threaded, _padded(stride) if shared else stride)
+    return Plan(
+        job, _lay_out(job, *_fit_grids(job, rows)), threaded, _padded(stride) if shared else stride
+    )

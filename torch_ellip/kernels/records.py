@@ -28,7 +28,7 @@ TERMS = 5
 # The columns of ``Job.parameters`` and ``Job.report``.
 PARAMETERS = ("n", "shrinkage", "first", "second", "third")
 REPORT = (
-    *("iterations", "residual", "count", "n", "nu", "scale_variance"),
+    *("iterations", "residual", "n", "nu", "scale_variance"),
     *("scale_coordinate", "n_coordinate", "nu_coordinate"),
 )
 
@@ -58,7 +58,7 @@ class Job(ctypes.Structure):
         *_fields(c_int64, "next_task next_slot"),
         ("own_cache_line", StoredLanes),
         # The tasks, and the threads' ``Work``s.
-        *_fields(c_int64, "start stop shared parts slots works work_bytes"),
+        *_fields(c_int64, "start stop shared parts grain slots works work_bytes"),
         # Compiled pieces, by address.
         *_fields(c_int64, "begin sweep weigh advance"),
         *_fields(c_int64, "start_fit step_fit finish_fit solve_scale refine"),
@@ -93,7 +93,7 @@ class Work(ctypes.Structure):
 
     _fields_ = [
         *_fields(StoredLanes, "n d shrinkage first second third"),
-        *_fields(StoredLanes, "effective_count largest_share mean_logdet mean_precision"),
+        *_fields(StoredLanes, "largest_share mean_logdet mean_precision"),
         *_fields(StoredLanes, "going iterations error best stalls length flatness"),
         *_fields(StoredLanes, "log_freedom log_tails offset decrement"),
         *_fields(StoredLanes, "stretch slope drift scale_variance scale_coordinate"),

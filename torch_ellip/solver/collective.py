@@ -18,6 +18,13 @@ def _reduce(x: Tensor, operation: Any, group: Any) -> Tensor:
     return x
 
 
+def _same(ours: Any, theirs: Any) -> bool:
+    if not (isinstance(ours, Tensor) and isinstance(theirs, Tensor)):
+        return type(ours) is type(theirs) and ours == theirs
+    # Ranks on different processors may round differently.
+    return ours.shape == theirs.shape and torch.allclose(ours, theirs, 1e-12, 0, equal_nan=True)
+
+
 class _Sum(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, group: Any) -> Tensor:
@@ -55,6 +62,19 @@ class Ranks:
         values: list[Any] = [None] * self.size
         dist.all_gather_object(values, value, self.group)
         return values
+
+    def require_same(self, arguments: dict[str, Any]) -> None:
+        """Every rank must take the same steps, so all must describe the same problem."""
+        own = {k: x.detach().cpu() if isinstance(x, Tensor) else x for k, x in arguments.items()}
+        first, *others = self.gather(own)
+        for rank, other in enumerate(others, 1):
+            for name, value in first.items():
+                if not _same(value, other.get(name)):
+                    raise InputError(
+                        "Every rank must pass the same batch shape, p, dtype and arguments; only "
+                        f"the samples may differ. {name} is {value} on rank 0, and "
+                        f"{other.get(name)} on rank {rank}."
+                    )
 
     def together(self, prepare: Callable[[], Result]) -> Result:
         """Run local checks, and raise on every rank if one fails, so that none waits forever."""

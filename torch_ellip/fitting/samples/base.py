@@ -11,7 +11,6 @@ from torch import Tensor
 from ..._arrays import Array, double_dtype, load, result_dtype, stored_dtype
 from ...families.base import SMALLEST_FORM
 from ...solver.collective import Ranks
-from .scratch import Scratch
 
 # Reals per block: a few megabytes of cache on a CPU, a gigabyte on a GPU.
 _BLOCK = {"cpu": 2**19, "other": 2**27}
@@ -93,7 +92,7 @@ class Samples:
         on_block: Callable[[int], object] | None = None,
     ) -> None:
         self.share, self.hidden, self.device, self.ranks = share, hidden, device, ranks
-        self.scratch, self.on_block = Scratch(), on_block
+        self.on_block = on_block
         self.stored_dtype = stored_dtype(values)
         self.result_dtype = result_dtype(values)
         self.dtype = double_dtype(self.stored_dtype)
@@ -157,12 +156,6 @@ class Samples:
     def mean_log(self, q: Tensor) -> Tensor:
         """The mean of log q, in which a sample at the location counts as 0."""
         return self.mean(q, lambda part: part.masked_fill(part <= SMALLEST_FORM, 1).log())
-
-    def effective_count(self) -> Tensor:
-        """Kish's (Σw)²/Σw², ``(B, 1)``."""
-        if isinstance(self.share, Tensor):
-            return self.mean(self.share).reciprocal()
-        return torch.full((self.size, 1), 1 / self.share, dtype=torch.float64, device=self.device)
 
     def least(self, values: Tensor) -> Tensor:
         """The minimum ``(B, 1)`` over the samples of positive weight."""

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from ...kernels import fits as kernels
-from ...linalg.basics import add_identity, all_finite, can_branch, field_size, real_entries, trace
+from ...linalg.basics import add_identity, all_finite, can_branch, real_entries, trace
 from ...linalg.defects import asymmetry, correlation
 from ...linalg.factor import cholesky, failed
 from ...linalg.threads import team
@@ -24,7 +24,7 @@ def matrix_defects(
     if not matrices.numel() or (tolerance is None and all_finite(matrices)):
         return None
     if tolerance is not None:
-        if can_branch(matrices) and field_size(matrices) * p <= kernels.LARGEST_SCREEN:
+        if can_branch(matrices):
             sound = kernels.screen(matrices.reshape(-1, p, p).numpy(force=True), tolerance, team())
             if (sound if hidden is None else sound | hidden.flatten().numpy()).all():
                 return None

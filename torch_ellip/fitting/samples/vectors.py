@@ -97,7 +97,7 @@ class VectorSamples(Samples):
     def centred(self, origin: Tensor | None, offset: Tensor | None = None) -> Iterable[Tensor]:
         if origin is None:
             return self.blocks()
-        moved = (torch.sub(x, origin, out=self.scratch.out("centred", x)) for x in self.blocks())
+        moved = (x - origin for x in self.blocks())
         return moved if offset is None else (x.sub_(offset) for x in moved)
 
     def first_moment(self, blocks: Iterable[Tensor], weights: Tensor) -> Tensor:
@@ -106,7 +106,7 @@ class VectorSamples(Samples):
 
     def second_moment(self, blocks: Iterable[Tensor], weights: Tensor) -> Tensor:
         pairs = zip(blocks, self.parts(weights.unsqueeze(1)))
-        gram = total(inner_products(self._times(block, w), block) for block, w in pairs)
+        gram = total(inner_products(block * w, block) for block, w in pairs)
         return from_real_gram(gram, self.c == 2)
 
     def centroid(self, weights: Tensor) -> Tensor:
@@ -118,10 +118,7 @@ class VectorSamples(Samples):
         return rough + rest
 
     def lengths(self, blocks: Iterable[Tensor]) -> Tensor:
-        return joined((self._times(block, block).sum(-2) for block in blocks), self.count)
-
-    def _times(self, block: Tensor, other: Tensor) -> Tensor:
-        return torch.mul(block, other, out=self.scratch.out("product", block))
+        return joined(((block * block).sum(-2) for block in blocks), self.count)
 
     def location(self, frame: Frame) -> Tensor:
         origin, offset = frame.origin, frame.offset
@@ -159,11 +156,7 @@ class VectorView:
         return self.samples.centred(self.frame.origin, self.frame.offset)
 
     def _whitened(self) -> Iterable[Tensor]:
-        out = self.samples.scratch.out
-        return self._kept or (
-            torch.bmm(self.embedding, block, out=out("whitened", block, contiguous=True))
-            for block in self._centred()
-        )
+        return self._kept or map(self.embedding.bmm, self._centred())
 
     def _form(self, whitened: Tensor, plain: Tensor | None) -> Tensor:
         """q, from a squared length in the frame and one in the data's units."""

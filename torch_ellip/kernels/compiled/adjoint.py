@@ -27,7 +27,16 @@ from .algebra import (
 from .lanes import at_least, at_most, jit, some, splat, sqrt, where
 from .memory import corner, transposed
 from .sums import collect, open_block, secant, set_coefficients
-from .transfer import conjugate_rows, over_samples, read, read_matrix, read_number, share_of, write
+from .transfer import (
+    conjugate_rows,
+    over_samples,
+    read,
+    read_matrix,
+    read_number,
+    share_of,
+    write,
+    write_number,
+)
 
 # The rows of ``work.terms``.
 _COTANGENT, _WEIGHT, _SLOPE, _PULL, _PULL_SLOPE = range(TERMS)
@@ -142,8 +151,7 @@ def advance_adjoint(job: Job, work: Work, own: Work, unused: int, also_unused: i
     """Returns whether another sweep is needed. The report is 1 where the solve did not end."""
     size = job.size
     if work.phase == EMIT:
-        work.numbers[0] = work.going
-        write(job, job.report, work.block, 0, work.numbers, 1, 1)
+        write_number(job, job.report, work.block, 0, work.going)
         return 0
     collect(job, work, True)
     if work.phase == LOCATE:
@@ -197,9 +205,8 @@ def weigh_adjoint(job: Job, work: Work, own: Work, first: int, count: int) -> in
         own.tile_weights[g] = e
         own.tile_pulls[g] = e if work.phase == STEP else terms[_WEIGHT, g] * work.normalizer
         if work.phase == EMIT:
-            own.numbers[0], own.numbers[1] = a, b
-            write(job, job.weight_gradient, work.block, first + g, own.numbers, 1, 1)
-            write(job, job.pull_gradient, work.block, first + g, corner(own.numbers, 0, 1), 1, 1)
+            write_number(job, job.weight_gradient, work.block, first + g, a)
+            write_number(job, job.pull_gradient, work.block, first + g, b)
     if work.phase == EMIT and job.gradient.address:
         _emit(job, work, own, first, count)
     return 0 if work.phase == EMIT else 1

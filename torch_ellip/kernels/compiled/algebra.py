@@ -4,7 +4,7 @@ A triangular matrix holds true zeros in its other triangle. The padding of a gri
 """
 
 from ..records import TILE
-from .lanes import Lanes, Mask, jit, splat, sqrt
+from .lanes import Lanes, Mask, inline, jit, splat, sqrt
 from .memory import Grid, corner, tile_product, transposed
 from .special import log
 
@@ -61,7 +61,7 @@ def scale_lower(x: Grid, size: int, factor: Lanes) -> None:
             x[i, j] *= factor
 
 
-@jit
+@inline
 def trace(x: Grid, size: int) -> Lanes:
     total = splat(0.0)
     for i in range(size):
@@ -69,7 +69,7 @@ def trace(x: Grid, size: int) -> Lanes:
     return total
 
 
-@jit
+@inline
 def dot(x: Grid, y: Grid, count: int) -> Lanes:
     """Of two rows."""
     total = splat(0.0)

@@ -1,6 +1,6 @@
 """What each thread runs: it takes tasks from the job until none is left."""
 
-from ..records import TILE, Job
+from ..records import Job
 from .memory import call, claim, work_at
 
 _NEXT_TASK, _NEXT_SLOT = Job.next_task.offset, Job.next_slot.offset
@@ -10,7 +10,7 @@ def drive(job: Job) -> None:
     """A task is a whole block of problems or, if the threads share one, a part of one sweep."""
     if job.shared:
         # Each part has its own sums, so the answer does not depend on which thread takes it.
-        length = -((job.start - job.stop) // (job.parts * TILE)) * TILE
+        length = -((job.start - job.stop) // (job.parts * job.grain)) * job.grain
         part = claim(job, _NEXT_TASK)
         while part < job.parts:
             own, start = work_at(job.works + part * job.work_bytes), job.start + part * length

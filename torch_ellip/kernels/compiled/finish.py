@@ -16,7 +16,7 @@ from .algebra import (
 from .lanes import Lanes, Mask, jit, splat, where
 from .memory import corner, transposed
 from .special import exp
-from .transfer import over_samples, share_of, write, write_matrix
+from .transfer import over_samples, share_of, write, write_matrix, write_number
 from .weights import unit_determinant, weight
 
 _REPORTED = len(REPORT)
@@ -27,14 +27,13 @@ _LEAST_FORM = 1e-10
 @jit
 def _write_weights(job: Job, work: Work, stretch: Lanes) -> Mask:
     """Returns where no form is negative, nor so small that rounding has set its direction."""
-    numbers, mean, closed = work.numbers, splat(0.0), work.steps == 0
+    mean, closed = splat(0.0), work.steps == 0
     for group in range(job.groups):
         share, q = share_of(job, work, group), work.forms[group] * stretch
-        numbers[0] = where(share > 0.0, splat(1.0) if closed else weight(job, work, q), 0.0)
-        numbers[1], mean = q, mean + share * work.forms[group]
-        write(job, job.weights, work.block, group, numbers, 1, 1)
-        if job.forms.address:
-            write(job, job.forms, work.block, group, corner(numbers, 0, 1), 1, 1)
+        own = where(share > 0.0, splat(1.0) if closed else weight(job, work, q), 0.0)
+        mean += share * work.forms[group]
+        write_number(job, job.weights, work.block, group, own)
+        write_number(job, job.forms, work.block, group, q)
     least = near = splat(0.0)
     if job.locates and job.kind == TYLER:
         least = _LEAST_FORM * over_samples(job, mean)
@@ -67,10 +66,9 @@ def finish_fit(job: Job, work: Work, own: Work, unused: int, also_unused: int) -
 
     numbers, block = work.numbers, work.block
     numbers[0], numbers[1] = where(plain, work.iterations, 0.0), work.error
-    numbers[2], numbers[3], numbers[4] = work.effective_count, work.n, work.first
-    numbers[5], numbers[6] = work.scale_variance, work.scale_coordinate
-    numbers[7], numbers[8] = work.log_freedom, work.log_tails
-    write(job, job.report, block, 0, numbers, 1, _REPORTED if job.refine else 3)
+    numbers[2], numbers[3], numbers[4] = work.n, work.first, work.scale_variance
+    numbers[5], numbers[6], numbers[7] = work.scale_coordinate, work.log_freedom, work.log_tails
+    write(job, job.report, block, 0, numbers, 1, _REPORTED if job.refine else 2)
     write(job, job.location, block, 0, work.location, 1, size)
     write_matrix(job, job.scatter, block, scatter)
     write_matrix(job, job.whitener, block, whitener)

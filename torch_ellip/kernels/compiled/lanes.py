@@ -30,9 +30,10 @@ INDEX = ir.IntType(32)
 VECTOR = ir.VectorType(ir.DoubleType(), WIDTH)
 _BITS = ir.VectorType(ir.IntType(64), WIDTH)
 
-jit: Callable[[Any], Any] = register_jitable(
-    error_model="numpy", no_rewrites=True, no_cfunc_wrapper=True
-)
+_OPTIONS = {"error_model": "numpy", "no_rewrites": True, "no_cfunc_wrapper": True}
+jit: Callable[[Any], Any] = register_jitable(**_OPTIONS)
+# For the short functions of inner loops.
+inline: Callable[[Any], Any] = register_jitable(**_OPTIONS, forceinline=True)
 
 
 class _LanesType(types.Type):
@@ -61,7 +62,7 @@ represent(_LanesType, VECTOR)
 represent(_MaskType, ir.VectorType(ir.IntType(1), WIDTH))
 
 
-def _broadcast(builder: Any, value: Any) -> Any:
+def broadcast(builder: Any, value: Any) -> Any:
     first = builder.insert_element(VECTOR(ir.Undefined), value, INDEX(0))
     return builder.shuffle_vector(first, first, ir.VectorType(INDEX, WIDTH)(None))
 
@@ -69,7 +70,7 @@ def _broadcast(builder: Any, value: Any) -> Any:
 @lower_cast(types.Number, _LanesType)
 @lower_cast(types.IntegerLiteral, _LanesType)
 def _from_number(context: Any, builder: Any, source: Any, target: Any, value: Any) -> Any:
-    return _broadcast(builder, context.cast(builder, value, source, types.float64))
+    return broadcast(builder, context.cast(builder, value, source, types.float64))
 
 
 def primitive(result: Any, *arguments: Any, overloads: tuple[Any, ...] = ()) -> Any:
@@ -134,7 +135,7 @@ def splat(builder: Any, x: Any) -> Any:
 
 @primitive(LANES, types.float64)
 def counting_from(builder: Any, first: Any) -> Any:
-    return builder.fadd(_broadcast(builder, first), VECTOR([float(i) for i in range(WIDTH)]))
+    return builder.fadd(broadcast(builder, first), VECTOR([float(i) for i in range(WIDTH)]))
 
 
 @primitive(LANES, LANES)

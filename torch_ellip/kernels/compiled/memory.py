@@ -13,7 +13,7 @@ from numba.core.typing.templates import AttributeTemplate
 from numba.extending import infer_getattr, lower_getattr_generic, lower_setattr_generic
 
 from ..records import TILE, WIDTH, Job, StoredGrid, StoredLanes, Strided, Work
-from .lanes import INDEX, LANES, VECTOR, llvm, primitive, represent
+from .lanes import INDEX, LANES, VECTOR, broadcast, llvm, primitive, represent
 
 Grid: TypeAlias = Any
 
@@ -64,7 +64,14 @@ def _field(context: Any, builder: Any, record: Any, value: Any, name: str) -> tu
 @lower_getattr_generic(_RecordType)
 def _get_field(context: Any, builder: Any, record: Any, value: Any, name: str) -> Any:
     kind, address = _field(context, builder, record, value, name)
-    return address if kind == STRIDED else builder.load(address, align=8)
+    if kind == STRIDED:
+        return address
+    field = builder.load(address, align=8)
+    if record != WORK or kind == GRID:
+        # No store can change it, so LLVM may move it, and the branches on it, out of loops.
+        field.set_metadata("invariant.load", builder.module.add_metadata([]))
+    # A stored grid's columns are adjacent, and a constant step spares a register.
+    return builder.insert_value(field, _WORD(1), 2) if kind == GRID else field
 
 
 @lower_setattr_generic(_RecordType)
@@ -93,6 +100,8 @@ def call(builder: Any, address: Any, *arguments: Any) -> Any:
 
 
 def _entry(builder: Any, grid: Any, i: Any, j: Any) -> Any:
+    # Loops over grids are short, and vectors already. Unrolled, they compile and run more slowly.
+    builder.function.attributes.add("optsize")
     start, row, column = (builder.extract_value(grid, k) for k in range(3))
     return builder.gep(start, [builder.add(builder.mul(i, row), builder.mul(j, column))])
 
@@ -118,6 +127,13 @@ _define_indexing()
 def corner(builder: Any, grid: Any, i: Any, j: Any) -> Any:
     """The grid from row i and column j on."""
     return builder.insert_value(grid, _entry(builder, grid, i, j), 0)
+
+
+@primitive(LANES, GRID, INT, INT, INT)
+def lane_of(builder: Any, grid: Any, i: Any, j: Any, lane: Any) -> Any:
+    """One lane of grid[i, j], in every lane."""
+    numbers = builder.bitcast(_entry(builder, grid, i, j), VECTOR.element.as_pointer())
+    return broadcast(builder, builder.load(builder.gep(numbers, [lane])))
 
 
 @primitive(GRID, GRID)
@@ -161,35 +177,61 @@ def _places(builder: Any, address: Any, step: Any, last: Any, kind: Any) -> list
     return places
 
 
-def _gather(kind: Any) -> Any:
+def _transposed(builder: Any, rows: list[Any]) -> list[Any]:
+    rows = list(rows)
+    for bit in (1 << level for level in range(WIDTH.bit_length() - 1)):
+        low = [k + WIDTH - bit if k & bit else k for k in range(WIDTH)]
+        masks = [ir.VectorType(INDEX, WIDTH)([k + shift for k in low]) for shift in (0, bit)]
+        for i in (i for i in range(WIDTH) if not i & bit):
+            pair = rows[i], rows[i + bit]
+            rows[i], rows[i + bit] = (builder.shuffle_vector(*pair, mask) for mask in masks)
+    return rows
+
+
+def _movers(kind: Any) -> tuple[Any, ...]:
+    """For one precision: a number for each lane, and a run of WIDTH adjacent ones, in and out.
+
+    Stores go backward, so that the last real lane overwrites those that repeat its address.
+    """
+    run = ir.VectorType(kind, WIDTH)
+
     @primitive(LANES, INT, INT, INT)
     def gather(builder: Any, address: Any, step: Any, last: Any) -> Any:
-        vector = ir.VectorType(kind, WIDTH)(ir.Undefined)
+        vector = run(ir.Undefined)
         for lane, place in enumerate(_places(builder, address, step, last, kind)):
             vector = builder.insert_element(vector, builder.load(place, align=1), INDEX(lane))
         return builder.fpext(vector, VECTOR)
 
-    return gather
-
-
-def _scatter(kind: Any) -> Any:
     @primitive(types.none, INT, INT, INT, LANES)
     def scatter(builder: Any, address: Any, step: Any, last: Any, x: Any) -> None:
-        vector = builder.fptrunc(x, ir.VectorType(kind, WIDTH))
-        # Backward, so that the last real lane overwrites those that repeat its address.
-        for lane, place in reversed(list(enumerate(_places(builder, address, step, last, kind)))):
-            builder.store(builder.extract_element(vector, INDEX(lane)), place, align=1)
+        vector, places = builder.fptrunc(x, run), _places(builder, address, step, last, kind)
+        for lane in reversed(range(WIDTH)):
+            builder.store(builder.extract_element(vector, INDEX(lane)), places[lane], align=1)
 
-    return scatter
+    @primitive(types.none, INT, INT, INT, GRID)
+    def gather_run(builder: Any, address: Any, step: Any, last: Any, grid: Any) -> None:
+        runs = [builder.load(x, align=1) for x in _places(builder, address, step, last, run)]
+        for j, x in enumerate(_transposed(builder, [builder.fpext(x, VECTOR) for x in runs])):
+            builder.store(x, _entry(builder, grid, _WORD(0), _WORD(j)))
+
+    @primitive(types.none, INT, INT, INT, GRID)
+    def scatter_run(builder: Any, address: Any, step: Any, last: Any, grid: Any) -> None:
+        columns = [builder.load(_entry(builder, grid, _WORD(0), _WORD(j))) for j in range(WIDTH)]
+        pairs = zip(_transposed(builder, columns), _places(builder, address, step, last, run))
+        for x, place in reversed(list(pairs)):
+            builder.store(builder.fptrunc(x, run), place, align=1)
+
+    return gather, scatter, gather_run, scatter_run
 
 
-gather_single, gather_double = _gather(ir.FloatType()), _gather(ir.DoubleType())
-scatter_single, scatter_double = _scatter(ir.FloatType()), _scatter(ir.DoubleType())
+gather_single, scatter_single, gather_singles, scatter_singles = _movers(ir.FloatType())
+gather_double, scatter_double, gather_doubles, scatter_doubles = _movers(ir.DoubleType())
 
 
-@primitive(types.none, INT)
-def prefetch(builder: Any, address: Any) -> None:
-    """Start to bring an address, which need not be valid, into the second level of cache."""
+@primitive(types.none, INT, INT)
+def prefetch(builder: Any, address: Any, step: Any) -> None:
+    """Start to bring each lane's address, which need not be valid, into the cache."""
     kind = ir.FunctionType(ir.VoidType(), [cgutils.voidptr_t, INDEX, INDEX, INDEX])
     function = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
-    builder.call(function, [builder.inttoptr(address, cgutils.voidptr_t), *map(INDEX, (0, 2, 1))])
+    for place in _places(builder, address, step, _WORD(WIDTH), ir.IntType(8)):
+        builder.call(function, [place, *map(INDEX, (0, 2, 1))])

@@ -11,7 +11,7 @@ from typing import Any
 
 import numba
 
-from . import adjoint, driver, finish, fit, matrices, unknowns, vectors, weights
+from . import adjoint, driver, finish, fit, matrices, screens, unknowns, vectors, weights
 from .memory import INT, JOB, WORK
 
 _PIECES: tuple[Any, ...] = (
@@ -25,7 +25,8 @@ _PIECES: tuple[Any, ...] = (
     weights.weigh,
     unknowns.refine,
     matrices.sweep_matrices,
-    matrices.screen_matrices,
+    screens.screen_matrices,
+    screens.screen_large,
     vectors.sweep_vectors,
     adjoint.begin_adjoint,
     adjoint.advance_adjoint,

@@ -11,6 +11,7 @@ from .lanes import (
     at_least,
     at_most,
     exponent,
+    inline,
     jit,
     power_of_two,
     splat,
@@ -29,7 +30,7 @@ _BERNOULLI = (7 / 6, -691 / 2730, 5 / 66, -1 / 30, 1 / 42, -1 / 30, 1 / 6)
 _SHIFT = 8
 
 
-@jit
+@inline
 def log(x: Lanes) -> Lanes:
     """NaN unless x is positive and far from overflow and underflow."""
     k = exponent(x * _ROOT_2)
@@ -41,7 +42,7 @@ def log(x: Lanes) -> Lanes:
     return where((x > 1e-307) & (x < 1e307), k * _LOG_2 + series * ratio, math.nan)
 
 
-@jit
+@inline
 def log1p(x: Lanes) -> Lanes:
     rounded = 1.0 + x
     return log(rounded) + (x - (rounded - 1.0)) / rounded

@@ -14,10 +14,10 @@ def open_block(job: Job, work: Work, block: int) -> Lanes:
     """Begin these problems. Returns how many of their samples have a positive weight."""
     work.block, work.steps, work.loaded, work.skewed = block, 0, 0, 0
     work.going, work.iterations, work.error = 1.0, 0.0, math.nan
-    work.effective_count, work.largest_share = job.count, 1 / job.count
+    work.largest_share = 1 / job.count
     if not job.sample_weight.address:
         return splat(job.count)
-    mass = usable = squares = largest = splat(0.0)
+    mass = usable = largest = splat(0.0)
     for group in range(job.padded_groups):
         weight = read_number(job, job.sample_weight, block, group) * is_real(job, group)
         work.shares[group] = weight
@@ -25,8 +25,7 @@ def open_block(job: Job, work: Work, block: int) -> Lanes:
     inverse = 1.0 / over_samples(job, mass)
     for group in range(job.padded_groups):
         share = work.shares[group] = work.shares[group] * inverse
-        squares, largest = squares + share * share, at_least(largest, share)
-    work.effective_count = 1.0 / over_samples(job, squares)
+        largest = at_least(largest, share)
     work.largest_share = largest if job.together > 1 else lane_max(largest)
     return over_samples(job, usable)
 

@@ -1,20 +1,24 @@
 """Between the callers' arrays, in any layout and precision, and grids of lanes."""
 
 from ..records import LANE_BYTES, WIDTH, Job, Strided, Work
-from .lanes import Lanes, counting_from, jit, lane_sum, splat, where
+from .lanes import Lanes, counting_from, inline, jit, lane_sum, splat, where
 from .memory import (
     Grid,
     corner,
     every,
     gather_double,
+    gather_doubles,
     gather_single,
+    gather_singles,
     prefetch,
     scatter_double,
+    scatter_doubles,
     scatter_single,
+    scatter_singles,
 )
 
 
-@jit
+@inline
 def _place(job: Job, array: Strided, block: int, group: int) -> tuple[int, int, int]:
     """The first lane's address, the step to the next lane's, and the last lane that is real."""
     problem = block * job.together
@@ -25,30 +29,49 @@ def _place(job: Job, array: Strided, block: int, group: int) -> tuple[int, int, 
     return address, array.sample, min(job.count - sample, WIDTH) - 1
 
 
+@inline
+def gather(array: Strided, address: int, step: int, last: int) -> Lanes:
+    if array.single:
+        return gather_single(address, step, last)
+    return gather_double(address, step, last)
+
+
+@inline
+def scatter(array: Strided, address: int, step: int, last: int, x: Lanes) -> None:
+    if array.single:
+        scatter_single(address, step, last, x)
+    else:
+        scatter_double(address, step, last, x)
+
+
 @jit
 def read(
     job: Job, array: Strided, block: int, group: int, into: Grid, rows: int, columns: int
 ) -> None:
-    """A group's ``rows`` × ``columns`` real numbers. No rows stands for a packed lower triangle.
+    """A group's ``rows`` × ``columns`` real numbers. No rows stands for a packed lower triangle,
+    whose rows are read in whole runs, each writing over the excess of the one before.
 
     An array with no axis of samples gives each problem's own values.
     """
     address, step, last = _place(job, array, block, group)
     single, pairs, column = array.single, array.complex, array.column
     part = 4 if single else 8
-    # The hardware does not foresee eight short streams, so fetch the next group in order.
-    ahead = address + WIDTH * step + (job.together - 1) * group * array.sample
-    pace = WIDTH * part
+    runs = (columns - WIDTH + 1) * (column == part << pairs)
     for i in range(rows if rows else job.p):
-        length = columns if rows else job.c * i + 1
-        for j in range(length):
-            place = address + (j >> pairs) * column + (j & pairs) * part
-            into[j] = (
-                gather_single(place, step, last) if single else gather_double(place, step, last)
-            )
-            if rows:
-                prefetch(ahead)
-                ahead += pace
+        # The hardware does not foresee eight short streams, so each asks for its next group.
+        length, j = columns if rows else job.c * i + 1, 0
+        while j < min(length, runs):
+            prefetch(address + j * part + WIDTH * step, step)
+            if single:
+                gather_singles(address + j * part, step, last, corner(into, 0, j))
+            else:
+                gather_doubles(address + j * part, step, last, corner(into, 0, j))
+            j += WIDTH
+        if j < length:
+            prefetch(address + j * part + WIDTH * step, step)
+        for k in range(j, length):
+            place = address + (k >> pairs) * column + (k & pairs) * part
+            into[k] = gather(array, place, step, last)
         into = corner(into, 1, 0) if rows else corner(into, 0, length)
         address += array.row
 
@@ -61,25 +84,33 @@ def write(
     address, step, last = _place(job, array, block, group)
     single, pairs, column = array.single, array.complex, array.column
     part = 4 if single else 8
+    whole = columns - columns % WIDTH if column == part << pairs else 0
     for i in range(rows if array.address and group < job.groups else 0):
-        for j in range(columns):
-            place = address + (j >> pairs) * column + (j & pairs) * part
+        for j in range(0, whole, WIDTH):
             if single:
-                scatter_single(place, step, last, source[i, j])
+                scatter_singles(address + j * part, step, last, corner(source, i, j))
             else:
-                scatter_double(place, step, last, source[i, j])
+                scatter_doubles(address + j * part, step, last, corner(source, i, j))
+        for j in range(whole, columns):
+            place = address + (j >> pairs) * column + (j & pairs) * part
+            scatter(array, place, step, last, source[i, j])
         address += array.row
 
 
-@jit
+@inline
 def read_number(job: Job, array: Strided, block: int, group: int) -> Lanes:
     """One real number for each sample; 0 from an absent array."""
     if not array.address:
         return splat(0.0)
     address, step, last = _place(job, array, block, group)
-    return (
-        gather_single(address, step, last) if array.single else gather_double(address, step, last)
-    )
+    return gather(array, address, step, last)
+
+
+@inline
+def write_number(job: Job, array: Strided, block: int, group: int, x: Lanes) -> None:
+    if array.address and group < job.groups:
+        address, step, last = _place(job, array, block, group)
+        scatter(array, address, step, last, x)
 
 
 @jit
@@ -112,14 +143,14 @@ def write_matrix(job: Job, array: Strided, block: int, source: Grid) -> None:
     write(job, array, block, 0, every(source, job.c), job.p, job.size)
 
 
-@jit
+@inline
 def is_real(job: Job, group: int) -> Lanes:
     """1 for the lanes of a group that hold a sample, and 0 for padding."""
     index = splat(group) if job.together > 1 else counting_from(group * WIDTH)
     return where(index < job.count, 1.0, 0.0)
 
 
-@jit
+@inline
 def share_of(job: Job, work: Work, group: int) -> Lanes:
     return (
         work.shares[group]
@@ -128,7 +159,7 @@ def share_of(job: Job, work: Work, group: int) -> Lanes:
     )
 
 
-@jit
+@inline
 def over_samples(job: Job, x: Lanes) -> Lanes:
     """Finish a sum over the samples."""
     return x if job.together > 1 else lane_sum(x)

@@ -5,8 +5,9 @@ import math
 from .. import formulas
 from ..formulas import GAUSSIAN, HUBER, KOTZ, STUDENT, TYLER
 from ..records import FREE, MASS, POWER, PULL_MASS, PULL_SQUARE, STEP, Job, Work
-from .algebra import log_diagonal
-from .lanes import Lanes, at_least, at_most, jit, some, splat, where
+from .algebra import dot, log_diagonal
+from .lanes import Lanes, at_least, at_most, inline, jit, some, splat, where
+from .memory import corner
 from .special import exp, log, log1p
 from .transfer import over_samples, share_of
 
@@ -22,7 +23,7 @@ _SETTLED = 0.2
 _MAX_SCALE_STEPS = 24
 
 
-@jit
+@inline
 def weight(job: Job, work: Work, q: Lanes) -> Lanes:
     kind = job.kind
     if kind == STUDENT:
@@ -36,36 +37,43 @@ def weight(job: Job, work: Work, q: Lanes) -> Lanes:
     return splat(1.0) if kind == GAUSSIAN else textured(q, work.d, work.first)
 
 
+@jit
+def _weigh_pulls(job: Job, work: Work, own: Work, first: int, count: int) -> None:
+    mass = square = splat(0.0)
+    for g in range(count):
+        share, pull = share_of(job, work, first + g), own.tile_weights[g]
+        q = where(share > 0.0, work.forms[first + g], work.d)
+        if job.kind == TYLER:
+            pull = share * tyler_location(q, work.d)
+        elif job.kind == HUBER:
+            pull = share * huber_location(q, work.d, work.first)
+        own.tile_pulls[g], mass, square = pull, mass + abs(pull), square + abs(pull) * q
+    own.tallies[PULL_MASS] += mass
+    own.tallies[PULL_SQUARE] += square
+
+
 def weigh(job: Job, work: Work, own: Work, first: int, count: int) -> int:
     """From a tile's forms to its weights. The start weighs vectors alike, and matrices by size."""
-    trimmed = job.matrices and job.kind != GAUSSIAN
-    mass = power = pull_mass = pull_square = splat(0.0)
+    forms, weights, c = corner(work.forms, 0, first), own.tile_weights, splat(job.c)
     for g in range(count):
-        share, q = share_of(job, work, first + g), own.tile_forms[g] * job.c
-        if job.shrinks:
-            if job.refine:
-                work.plain_forms[first + g] = q
-            q += work.shrinkage * (own.tile_traces[g] * job.c * work.mean_precision - q)
-        work.forms[first + g] = q
-        q = where(share > 0.0, q, work.d)
-        if work.phase < STEP:
-            pull = scaled = where(q > 0.0, share / q, 0.0) if trimmed else share
-        else:
-            pull = scaled = share * weight(job, work, q)
-        if job.locates == FREE and work.phase == STEP:
-            if job.kind == TYLER:
-                pull = share * tyler_location(q, work.d)
-            elif job.kind == HUBER:
-                pull = share * huber_location(q, work.d, work.first)
-            pull_mass, pull_square = pull_mass + abs(pull), pull_square + abs(pull) * q
-        own.tile_weights[g], own.tile_pulls[g] = scaled, pull
-        mass += scaled
-        if job.shrinks:
-            power += scaled * own.tile_traces[g]
-    own.tallies[MASS] += mass
-    own.tallies[POWER] += power
-    own.tallies[PULL_MASS] += pull_mass
-    own.tallies[PULL_SQUARE] += pull_square
+        forms[g], weights[g] = own.tile_forms[g] * c, share_of(job, work, first + g)
+    for g in range(count if job.shrinks else 0):
+        if job.refine:
+            work.plain_forms[first + g] = forms[g]
+        forms[g] += work.shrinkage * (own.tile_traces[g] * c * work.mean_precision - forms[g])
+    if work.phase == STEP:
+        for g in range(count):
+            weights[g] = where(weights[g] > 0.0, weights[g] * weight(job, work, forms[g]), 0.0)
+        if job.locates == FREE:
+            _weigh_pulls(job, work, own, first, count)
+    else:
+        for g in range(count):
+            if job.matrices and job.kind != GAUSSIAN:
+                weights[g] = where(forms[g] > 0.0, weights[g] / forms[g], 0.0)
+            own.tile_pulls[g] = weights[g]
+            own.tallies[MASS] += weights[g]
+    if job.shrinks:
+        own.tallies[POWER] += dot(weights, own.tile_traces, count)
     return 1
 
 
