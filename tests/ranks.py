@@ -6,12 +6,13 @@ import gc
 import pytest
 import torch
 import torch.distributed as dist
-from support import C128, F32, F64, STUDENT, assert_close, matrices, vectors
+from support import C128, F32, F64, STUDENT, CustomStudent, assert_close, matrices, vectors
 from torch.nn.functional import cross_entropy
 from torch.nn.parallel import DistributedDataParallel
 
 import torch_ellip as te
 from torch_ellip._geoopt import RiemannianAdam
+from torch_ellip.fitting.samples import base
 
 FITS = [
     (matrices, lambda S, **o: te.fit_wishart(S, 10, STUDENT, **o).center),
@@ -21,6 +22,12 @@ FITS = [
     (vectors, lambda X, **o: te.fit_elliptical(X, te.Tyler(), "mean", **o).scatter),
     (vectors, lambda X, **o: te.fit_elliptical(X, te.Huber(), shrinkage="auto", **o).location),
     (vectors, lambda X, **o: te.fit_compound_gaussian(X, **o).scatter),
+    (matrices, lambda S, **o: te.fit_wishart(S, 10, shrinkage="auto", **o).center),
+    (vectors, lambda X, **o: te.fit_elliptical(X, **o).scatter),
+    (vectors, lambda X, **o: te.fit_elliptical(X, te.StudentT(), **o).scatter),
+    (vectors, lambda X, **o: te.fit_elliptical(X, STUDENT, method="cg", **o).location),
+    (vectors, lambda X, **o: te.fit_elliptical(X, te.Tyler(), 0, **o).scaled_scatter()),
+    (vectors, lambda X, **o: te.fit_compound_gaussian(X, 0.5, **o).scaled_scatter()),
 ]
 
 
@@ -28,15 +35,63 @@ def shard(data, cut, axis=1):
     return data.tensor_split([cut], axis)[dist.get_rank()]
 
 
-def fits_match_one_process(group):
+def fits_match_one_process(group, cuts):
     for make, fit in FITS:
-        for cut, dtype in ((11, C128), (0, F64), (40, F64)):
+        for cut, dtype in cuts:
             data = make(2, 40, 3, dtype=dtype).requires_grad_()
             own = shard(data.detach(), cut).requires_grad_()
             found, expected = fit(own, process_group=group), fit(data)
             assert_close(found, expected, 1e-7)
             (found.abs().sum() / 2 + expected.abs().sum()).backward()
             assert_close(own.grad, shard(data.grad, cut), 1e-5)
+
+
+def shards_on_both_sides_of_the_block_size(group):
+    """Blocks of 16 real matrices or 28 real vectors hold the short shard, and not the long one."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(base, "_BLOCK", {"cpu": 84, "other": 84})
+        fits_match_one_process(group, [(6, C128), (32, F64), (0, F64)])
+    X = vectors(100_000, 8)
+    found = te.fit_elliptical(shard(X, 70_000, 0), te.Tyler(), process_group=group)
+    expected = te.fit_elliptical(X, te.Tyler())
+    assert_close(found.scatter, expected.scatter, 1e-7)
+    assert_close(found.location, expected.location, 1e-7)
+
+
+def the_scale_of_a_shape_is_that_of_all_shards(group):
+    X, counts = vectors(2, 41, 3), torch.arange(41) % 4
+    X[:, :20] *= 3
+    X[0, 5] = 0
+    for cut in (0, 20):
+        for weights in (None, counts):
+            own = None if weights is None else shard(weights, cut, 0)
+            options = {"sample_weight": own, "process_group": group}
+            found = te.fit_elliptical(shard(X, cut), te.Tyler(), 0, **options)
+            expected = te.fit_elliptical(X, te.Tyler(), 0, sample_weight=weights)
+            # One rank may ask alone.
+            if dist.get_rank() == 0:
+                assert_close(found.scaled_scatter(own), expected.scaled_scatter(weights), 1e-7)
+
+
+def ranks_that_disagree_are_told_where(group):
+    S, X, k = matrices(6, 3), vectors(9, 3), dist.get_rank()
+    cases = {
+        r"n is 10.0 on rank 0, and 11.0 on rank 1": (te.fit_wishart, S, 10 + k),
+        r"n is tensor": (te.fit_wishart, S, torch.tensor([10, 10 + k])),
+        r"n is None": (te.fit_wishart, S, 10 if k else None),
+        r"nu is 5.0 on rank 0, and 6.0": (te.fit_wishart, S, 10, te.StudentT(5 + k)),
+        r"b is 1.0": (te.fit_wishart, S, 10, te.Kotz(1, 1 + k, 1)),
+        r"weight is": (te.fit_elliptical, X, te.Huber(0.8 + k / 10)),
+        r"family's weight": (te.fit_elliptical, X, CustomStudent(3.0 + k)),
+        r"centre is": (te.fit_elliptical, X, STUDENT, 1 + k),
+        r"floor is": (te.fit_compound_gaussian, X, 1.0 if k else "auto"),
+    }
+    for message, (fit, *arguments) in cases.items():
+        with pytest.raises(te.InputError, match=message):
+            fit(*arguments, process_group=group)
+    for amount in (0.1 + k / 10, "auto" if k else 0):
+        with pytest.raises(te.InputError, match="shrinkage"):
+            te.fit_elliptical(X, shrinkage=amount, process_group=group)
 
 
 def messages_do_not_grow_with_the_samples(group):
@@ -90,7 +145,10 @@ def replicas_follow_one_process(group):
 if __name__ == "__main__":
     dist.init_process_group("gloo", timeout=datetime.timedelta(seconds=60))
     torch.manual_seed(0)
-    fits_match_one_process(dist.group.WORLD)
+    fits_match_one_process(dist.group.WORLD, [(11, C128), (0, F64), (40, F64)])
+    shards_on_both_sides_of_the_block_size(dist.group.WORLD)
+    the_scale_of_a_shape_is_that_of_all_shards(dist.group.WORLD)
+    ranks_that_disagree_are_told_where(dist.group.WORLD)
     messages_do_not_grow_with_the_samples(dist.group.WORLD)
     faults_raise_everywhere(dist.group.WORLD)
     replicas_follow_one_process(dist.group.WORLD)

@@ -161,9 +161,11 @@ def test_second_derivatives_raise():
 
 
 @pytest.mark.parametrize("family", [te.Gaussian(), te.StudentT(0.5), te.Kotz(3, 2, 0.01)], ids=str)
-def test_the_wishart_fast_path_agrees_with_autograd(family, dtype, monkeypatch):
+def test_the_compiled_gradient_agrees_with_autograd_at_an_ill_conditioned_centre(
+    family, dtype, monkeypatch
+):
     S = matrices(2, 30, 4, dtype=dtype, center=spd(4, dtype=dtype, condition=1e6)).requires_grad_()
-    weights = (torch.arange(30.0, dtype=torch.float64) % 3).requires_grad_()
+    weights = (torch.arange(30.0, dtype=torch.float64) % 3 + 0.1).requires_grad_()
     probe = torch.randn_like(S[:, 0])
 
     def gradients():

@@ -69,6 +69,34 @@ def test_a_channel_stuck_at_any_value_is_dead(family, location, dtype):
         te.fit_elliptical(X, family, location)
 
 
+@pytest.mark.parametrize("family", [STUDENT, te.Tyler(), te.Huber()], ids=str)
+@pytest.mark.parametrize("location", [0, "joint"])
+def test_a_fill_value_in_one_channel_is_no_collapse(family, location):
+    """The estimate shrinks by 1e72 from its start, and then stops."""
+    X = vectors(100, 4)
+    mild, wild = X.clone(), X.clone()
+    mild[3, 1], wild[3, 1] = 1e9, 9.97e36
+    found, expected = (te.fit_elliptical(x, family, location) for x in (wild, mild))
+    assert_same_scatter(found.scatter, expected.scatter, 1e-6)
+
+
+@pytest.mark.parametrize("method", METHODS)
+def test_a_sample_that_is_zero_in_the_only_large_channel(method):
+    X, units = vectors(40, 4), torch.tensor([1e9, 1, 1, 1], dtype=F64)
+    X[0, 0] = 0
+    family = te.Tyler() if method == "auto" else STUDENT
+    found, expected = (te.fit_elliptical(x, family, 0, method=method) for x in (X * units, X))
+    restored = found.scaled_scatter() / units / units[:, None]
+    assert_same_scatter(restored, expected.scaled_scatter(), 1e-3)
+
+
+def test_slow_collapses_end_after_a_fair_try(dtype):
+    X = vectors(10, 49, 3, dtype=dtype)
+    X[:, :34, 2] = 0
+    fit = te.fit_elliptical(X, te.Tyler(), 0, on_failure="mask")
+    assert (fit.status == te.Status.DEGENERATE).all() and fit.iterations.max() < 500
+
+
 class Contaminated(te.DensityGenerator):
     def log_h(self, q, d):
         return torch.logaddexp(math.log(0.9) - q / 2, math.log(0.1) - d * math.log(3) - q / 18)

@@ -1,9 +1,11 @@
 """The package as a whole: its layers, its import, and its installation."""
 
 import ast
+import graphlib
 import importlib.metadata
 import importlib.util
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -33,17 +35,33 @@ LAYERS = [
 LEVELS = {name: level for level, names in enumerate(LAYERS) for name in names}
 
 
-def test_imports_point_only_down():
+def imports():
+    """Each module's imports from the package, as tuples of names."""
+    graph = {}
     for path in (ROOT / "torch_ellip").rglob("*.py"):
         parts = path.relative_to(ROOT).with_suffix("").parts
+        targets = graph[parts] = set()
         for node in ast.walk(ast.parse(path.read_text(encoding="utf-8"))):
             if isinstance(node, ast.ImportFrom) and node.level:
                 for module in [node.module] if node.module else [x.name for x in node.names]:
-                    name = importlib.util.resolve_name(
-                        "." * node.level + module, ".".join(parts[:-1])
-                    )
-                    target = name.split(".")[1]
-                    assert target == parts[1] or LEVELS[target] < LEVELS[parts[1]], (path, name)
+                    package = ".".join(parts[:-1])
+                    name = importlib.util.resolve_name("." * node.level + module, package)
+                    found = tuple(name.split("."))
+                    targets.add((*found, "__init__") if ROOT.joinpath(*found).is_dir() else found)
+    return graph
+
+
+def test_imports_point_only_down_and_form_no_circle():
+    graph = imports()
+    for module, targets in graph.items():
+        for target in targets:
+            assert target[1] == module[1] or LEVELS[target[1]] < LEVELS[module[1]], (module, target)
+    assert len(list(graphlib.TopologicalSorter(graph).static_order())) == len(graph)
+
+
+def test_kernels_know_nothing_of_torch():
+    for path in (ROOT / "torch_ellip" / "kernels").rglob("*.py"):
+        assert not re.search(r"^\s*(import|from) torch", path.read_text(encoding="utf-8"), re.M)
 
 
 def run(*command, **options):
@@ -66,7 +84,7 @@ def state():
 before, filters = state(), list(warnings.filters)
 import torch_ellip
 assert state() == before and warnings.filters == filters
-assert not {"sklearn", "matplotlib"} & set(sys.modules)
+assert not {"sklearn", "matplotlib", "numba", "llvmlite"} & set(sys.modules)
 """
 
 
@@ -119,6 +137,13 @@ def test_installed_elsewhere_with_only_its_requirements(how, tmp_path):
             if not (site / top).exists():
                 (site / top).symlink_to(needed.locate_file(top))
     # -S hides everything else that is installed.
-    environment = os.environ | {"PYTHONPATH": str(site)}
+    environment = os.environ | {"PYTHONPATH": str(site), "NUMBA_CACHE_DIR": ""}
+    cache = site / "torch_ellip" / "kernels" / "compiled" / "__pycache__"
+    if how == "git":
+        # Nowhere to keep compiled code. A file in the way stops even root, as no permission does.
+        shutil.rmtree(cache, ignore_errors=True)
+        cache.touch()
+        environment |= {"HOME": str(cache), "XDG_CACHE_HOME": str(cache)}
     result = run(sys.executable, "-S", "-W", "error", "-c", MAIN_JOB, cwd=site, env=environment)
     assert result.stdout.startswith(str(site))
+    assert how == "git" or list(cache.glob("*.nbc"))

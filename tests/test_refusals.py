@@ -1,12 +1,16 @@
 import numpy as np
+import pandas
 import pytest
 import torch
 from entries import CENTRES, DECISIONS, SCATTERS, SIGNALS
-from support import STUDENT, assert_same_scatter, matrices, vectors
+from support import STUDENT, array, assert_same_scatter, matrices, vectors
 
 import torch_ellip as te
 
 pytestmark = pytest.mark.usefixtures("both_paths")
+# Layers and matrix functions take what a network gives them.
+UNCHECKED = ("WishartPool", "ReEig", "sqrtm")
+CHECKED = {name: entry for name, entry in (CENTRES | DECISIONS).items() if name not in UNCHECKED}
 
 
 @pytest.mark.parametrize("entry", (CENTRES | DECISIONS).values(), ids=CENTRES | DECISIONS)
@@ -43,12 +47,33 @@ def test_too_few_samples_for_tyler():
         te.fit_elliptical(vectors(4, 4), te.Tyler(), 0)
 
 
-@pytest.mark.parametrize("p", [3, 4, 12])
-def test_an_indefinite_matrix_with_plausible_entries(p):
-    S = matrices(30, p, n=20, center=torch.eye(p))
-    S[5] = 20 * (1.9 * torch.eye(p) - 0.9)
-    with pytest.raises(te.InputError, match=r"S\[5\] is not positive"):
-        te.fit_wishart(S, 20, STUDENT)
+@pytest.mark.parametrize("entry", CHECKED.values(), ids=CHECKED)
+@pytest.mark.parametrize(("p", "strength"), [(3, 0.9), (9, 0.3), (30, 0.04)])
+def test_an_indefinite_matrix_with_plausible_entries(entry, p, strength, dtype):
+    """Its diagonal, its 2×2 minors and its quadratic form are all positive."""
+    S = matrices(30, p, n=40, center=torch.eye(p, dtype=dtype), dtype=dtype)
+    S[5] = 40 * ((1 + strength) * torch.eye(p) - strength)
+    with pytest.raises(te.InputError, match=r"\[5\] .*not (a Hermitian )?positive"):
+        entry(S)
+
+
+@pytest.mark.host
+def test_pairwise_covariances_of_data_with_gaps():
+    table = array(vectors(12, 30, 9))
+    table[7][np.random.default_rng(0).random((30, 9)) < 0.5] = np.nan
+    S = np.stack([pandas.DataFrame(rows).cov() for rows in table])
+    assert np.linalg.eigvalsh(S[7])[0] < 0
+    with pytest.raises(te.InputError, match=r"S\[7\] is not positive"):
+        te.fit_wishart(S, 30, STUDENT)
+
+
+@pytest.mark.parametrize("dtype", [torch.complex64, torch.complex128, torch.float32])
+def test_tyler_on_the_edge_of_existence_is_flagged_in_any_precision(dtype):
+    """Exactly n·k/p samples lie in a subspace, so the residual falls to 0 with no estimate."""
+    X = vectors(2, 20, 9, 3, dtype=dtype)
+    X[0, :, :6, 2], X[1, :, :5, 2] = 0, 0
+    fit = te.fit_elliptical(X, te.Tyler(), 0, on_failure="mask")
+    assert not fit.converged[0].any() and fit.converged[1].all()
 
 
 @pytest.mark.parametrize(

@@ -51,7 +51,9 @@ def applies(batch: Batch) -> bool:
     if not (batch.size and batch.counts[0] and batch.c * batch.p <= kernels.LARGEST_FIT):
         return False
     formula = _formula(batch) if batch.request.structure.has_kernel else None
-    if formula is None or (batch.rows.n is None and formula.kind == formulas.KOTZ):
+    if formula is None or (
+        batch.rows.n is None and (formula.kind == formulas.KOTZ or batch.p == 1)
+    ):
         return False
     return _is_readable(batch.data) or _entries(batch) <= _LARGEST_CONVERTED
 

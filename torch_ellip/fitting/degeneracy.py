@@ -15,8 +15,8 @@ from .samples import Frame
 
 # A problem that is unsolved after a fair try, and has shrunk this much, degenerates.
 DEGENERATE = 1e8
-# No try can save one that has shrunk this much. Outliers can leave the start's scale off by 1e20.
-HOPELESS = 1e40
+# No try can save one that has shrunk this much. A start that held an outlier of 1e36 needs 1e72.
+HOPELESS = 1e100
 
 
 def shrunk_by(frame: Frame, start: Tensor) -> Tensor:

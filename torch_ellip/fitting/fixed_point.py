@@ -8,7 +8,7 @@ from torch.linalg import vector_norm
 
 from ..linalg.basics import real_entries
 from ..solver.loop import Progress, secant_length
-from .degeneracy import HOPELESS, rounding_floor, shrunk_by
+from .degeneracy import DEGENERATE, HOPELESS, rounding_floor, shrunk_by
 from .equations import Balance, balance, determinant_step, rough_scale_step, scale_step
 from .problem import Estimate, Problem
 from .samples import Frame
@@ -22,6 +22,7 @@ _GROWTH = 10.0
 _FLATTEST = 1e10
 # How often the rounding floor and the degeneracy, which cost a step's time, are measured.
 _REVIEW = 8
+_FAIR_TRY = 400
 _PINNING_RESIDUAL = 1e-4
 
 
@@ -82,9 +83,8 @@ class FixedPoint(NamedTuple):
         estimate, memory, tolerance = progress.answer, progress.memory, progress.tolerance
         frame, change, length = estimate.frame, memory.balance, memory.pace.length[:, None, None]
         if count % _REVIEW == 0:
-            hopeless = (shrunk_by(frame, memory.start) > HOPELESS) | (
-                memory.pace.flatness > _FLATTEST
-            )
+            limit = HOPELESS if count < _FAIR_TRY else DEGENERATE
+            hopeless = (shrunk_by(frame, memory.start) > limit) | (memory.pace.flatness > _FLATTEST)
             tolerance = rounding_floor(self.problem, frame).clamp_min(self.tol)
             tolerance.masked_fill_(hopeless, torch.nan)
         if change.shift is not None:

@@ -32,17 +32,19 @@ def _from_moments(problem: Problem, trimmed: bool) -> tuple[Frame, Tensor, Tenso
     return frame, scatter, singular(problem, factor, frame.whitener)
 
 
-def _first_frame(problem: Problem) -> tuple[Frame, Tensor | None]:
-    """Exact up to scale for the Gaussian. Other families start where outliers have no pull."""
+def _first_frame(problem: Problem, careful: bool) -> tuple[Frame, Tensor | None]:
+    """Exact up to scale for the Gaussian. ``careful`` spends more passes to resist outliers."""
     samples, robust = problem.samples, not problem.family.weighs_alike
-    frame, scatter, flags = _from_moments(problem, trimmed=robust)
+    sizeless = problem.family.directional and not problem.free_location
+    trimmed = robust and (careful or sizeless or not samples.has_location)
+    frame, scatter, flags = _from_moments(problem, trimmed)
     (index,) = flags.nonzero(as_tuple=True)
     if not len(index):
         return frame, None
     if robust:
-        # A sample that is 0 in the largest channel can swamp all the small ones once it is trimmed.
-        plain, _, still = _from_moments(problem.select(index), trimmed=False)
-        frame, flags = put((frame, flags), index, (plain, still))
+        # One sample can swamp either sum: a huge one, or once trimmed, one with no large channel.
+        again = _from_moments(problem.select(index), not trimmed)
+        frame, scatter, flags = put((frame, scatter, flags), index, again)
     ranks = rank(scatter[index], samples.result_dtype).clamp_max(samples.p - 1)
     ranks = torch.zeros_like(flags, dtype=torch.long).index_copy_(0, index, ranks)
     return frame, verdict(flags, Status.SINGULAR, ranks)
@@ -64,7 +66,7 @@ def start(
 ) -> tuple[Frame, Tensor | None]:
     """A first estimate, which is NaN for the problems that are lost, and the verdicts so far."""
     samples = problem.samples
-    frame, found = _first_frame(problem)
+    frame, found = _first_frame(problem, settings.method != "auto" and rows.whitener is None)
     # Too few samples explain a singular sum, and that explains why each matrix is singular.
     verdicts = first_cause(first_cause(verdicts, _count_verdicts(problem)), found)
     if problem.mean_logdet is not None and not problem.mean_logdet.isfinite().all():

@@ -15,6 +15,8 @@ _WORTH_SHARING = 100_000
 # Python hears Ctrl-C between calls, so a typical one ends after this much on each thread.
 _CALL = 200_000_000
 _LARGEST_IN_LANES = 48
+# Eight problems at once share the p×p algebra, but wait for the slowest, and may fill the cache.
+_CROWDING = (1.1, 1.5)
 _FIRST_LEVEL, _SECOND_LEVEL, _LAST_LEVEL = 2**15, 2**20, 2**23
 
 
@@ -54,6 +56,11 @@ def _parts_of(count: int, size: int) -> int:
 
 def _padded(count: int) -> int:
     return _parts_of(count, TILE) * TILE
+
+
+def _room(input_bytes: int, owners: int) -> int:
+    """Samples stay in lanes between sweeps, if that takes little beside the input and the cache."""
+    return max(_SECOND_LEVEL, min(_LAST_LEVEL, input_bytes // (3 * owners)))
 
 
 def _fit_grids(job: Job, rows: tuple[str, ...]) -> tuple[_Grids, _Grids]:
@@ -129,9 +136,8 @@ def make_plan(shape: Shape) -> Plan:
     def sweep(together: int) -> int:
         return groups(together) * per_group + algebra + (together == 1) * 4 * size * size
 
-    # Eight problems at once share the p×p algebra, but wait for the slowest and fill the cache.
     crowded = groups(WIDTH) * entries * LANE_BYTES > _SECOND_LEVEL // 2
-    across = _parts_of(problems, WIDTH * threads) * sweep(WIDTH) * (1.5 if crowded else 1.1)
+    across = _parts_of(problems, WIDTH * threads) * sweep(WIDTH) * _CROWDING[crowded]
     fits = groups(WIDTH) * entries * LANE_BYTES <= _LAST_LEVEL
     together = WIDTH if fits and across < _parts_of(problems, threads) * sweep(1) else 1
     blocks, cost = _parts_of(problems, together), sweep(together)
@@ -141,9 +147,6 @@ def make_plan(shape: Shape) -> Plan:
     threaded &= blocks * cost * _TYPICAL_SWEEPS > _WORTH_A_THREAD
     slots = (threads if shared else min(threads, blocks)) if threaded else 1
 
-    # Samples stay unpacked in lanes between sweeps while that is small beside the input.
-    kept = groups(together) * entries * LANE_BYTES
-    room = max(_SECOND_LEVEL, min(_LAST_LEVEL, given // (3 if shared else 3 * slots)))
     tile = _FIRST_LEVEL // ((1 if matrices else 3) * entries * LANE_BYTES) // TILE * TILE
     tile = max(TILE if matrices else 4 * TILE, tile)
     job = Job(
@@ -162,7 +165,7 @@ def make_plan(shape: Shape) -> Plan:
         groups=_parts_of(count * together, WIDTH),
         padded_groups=groups(together),
         tile=min(tile, groups(together)),
-        resident=kept <= room,
+        resident=groups(together) * entries * LANE_BYTES <= _room(given, 1 if shared else slots),
     )
     work = per_group + matrices * size**3 // 4 if shared else cost * _TYPICAL_SWEEPS
     stride = max(1, _CALL // work) * slots

@@ -48,7 +48,8 @@ _MAX_STALLS, _ROUNDING = 8, 1e-5
 @jit
 def _aim(job: Job, work: Work) -> None:
     """Make the next sweep's forms a = ⟨Λ, S⟩."""
-    size, x = job.size, work.factor
+    # Matrices are read through ``factor``, and have no more use for the residual.
+    size, x = job.size, work.residual if job.matrices else work.factor
     if job.matrices:
         congruence(x, transposed(work.whitener), work.multiplier, work.spare, size, UPPER_LEFT)
         set_coefficients(job, work, x)
@@ -167,7 +168,7 @@ def advance_adjoint(job: Job, work: Work, own: Work, unused: int, also_unused: i
             multiply(work.target, columns, columns, size, size, size, LOWER_OUT | UPPER_LEFT)
             mirror(work.target, size)
             conjugate_rows(job, work.target)
-            conjugate_rows(job, work.factor)
+            conjugate_rows(job, work.residual)
     return 1
 
 
@@ -191,7 +192,7 @@ def _emit(job: Job, work: Work, own: Work, first: int, count: int) -> None:
             row = own.sum
             for i in range(rows):
                 for j in range(size):
-                    row[i, j] = w * work.factor[c * i, j] + e * work.target[c * i, j]
+                    row[i, j] = w * work.residual[c * i, j] + e * work.target[c * i, j]
         write(job, job.gradient, work.block, first + g, row, rows, size)
 
 

@@ -1,0 +1,269 @@
+"""The kernels against the torch code, which is the definition."""
+
+import contextlib
+import ctypes
+import mmap
+import sys
+
+import numpy as np
+import pytest
+import torch
+from support import C64, C128, F32, F64, STUDENT, assert_close, matrices, spd, sym, vectors
+
+import torch_ellip as te
+from torch_ellip.fitting import compiled
+from torch_ellip.kernels import launch, plan
+
+pytestmark = pytest.mark.host
+
+DENSITIES = [
+    te.Gaussian(),
+    STUDENT,
+    te.StudentT(),
+    te.Kotz(1, 0.7, 0.5),
+    te.Weibull(0.9, 1),
+    te.GeneralizedGaussian(1.5, 0.1),
+]
+OPTIONS = {
+    "plain": lambda x: {},
+    "weights": lambda x: {
+        "sample_weight": (torch.arange(x.shape[1]) % 4) * torch.rand(x.shape[:2])
+    },
+    "shrinkage": lambda x: {"shrinkage": torch.linspace(0, 0.3, len(x))},
+    "auto": lambda x: {"shrinkage": "auto"},
+}
+
+
+@contextlib.contextmanager
+def only_kernels():
+    """Fail if any problem is declined: the comparison would then be of torch with itself."""
+    solve = compiled.solve
+
+    def checked(*arguments):
+        solution, declined = solve(*arguments)
+        assert declined is not None and not len(declined)
+        return solution, declined
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(compiled, "solve", checked)
+        yield
+
+
+@contextlib.contextmanager
+def only_torch():
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(compiled, "applies", lambda batch: False)
+        yield
+
+
+def outputs(fit):
+    names = [
+        "center",
+        "scatter",
+        "location",
+        "weights",
+        "n",
+        "count",
+        "scale_variance",
+        "shrinkage",
+        "textures",
+    ]
+    found = [x for name in names if (x := getattr(fit, name, None)) is not None]
+    # Near the Gaussian limit only 1/ν is well determined.
+    return found + [1 + 1 / x for x in fit.family.parameters().values() if torch.is_tensor(x)]
+
+
+def assert_paths_agree(call, tol=2e-6):
+    with only_kernels():
+        found = call()
+    with only_torch():
+        expected = call()
+    for ours, theirs in zip(found, expected, strict=True):
+        assert ours.dtype == theirs.dtype
+        assert_close(ours, theirs, tol)
+
+
+@pytest.mark.parametrize("options", OPTIONS.values(), ids=OPTIONS)
+@pytest.mark.parametrize(
+    ("n", "family"), [(10, f) for f in DENSITIES] + [(None, f) for f in DENSITIES[:3]], ids=str
+)
+def test_matrices(n, family, options, dtype):
+    S = matrices(11, 50, 4, dtype=dtype)
+    given = options(S)
+    assert_paths_agree(lambda: outputs(te.fit_wishart(S, n, family, **given)), 1e-5)
+
+
+@pytest.mark.parametrize("options", OPTIONS.values(), ids=OPTIONS)
+@pytest.mark.parametrize("location", ["joint", "mean", 0.5])
+@pytest.mark.parametrize("family", [*DENSITIES, te.Tyler(), te.Huber()], ids=str)
+def test_vectors(family, location, options, dtype):
+    X = vectors(3, 90, 5, dtype=dtype) + 0.5
+    given = options(X)
+    assert_paths_agree(lambda: outputs(te.fit_elliptical(X, family, location, **given)), 1e-5)
+
+
+@pytest.mark.parametrize("options", OPTIONS.values(), ids=OPTIONS)
+@pytest.mark.parametrize("regularization", ["auto", 0.5])
+def test_compound(regularization, options, dtype):
+    X = vectors(9, 60, 5, dtype=dtype)
+    given = options(X)
+    assert_paths_agree(lambda: outputs(te.fit_compound_gaussian(X, regularization, **given)))
+
+
+FITS = {
+    "wishart": (matrices, lambda S, **o: te.fit_wishart(S, 10, STUDENT, **o)),
+    "gaussian": (matrices, lambda S, **o: te.fit_wishart(S, 10, **o)),
+    "tyler": (vectors, lambda X, **o: te.fit_elliptical(X, te.Tyler(), 0, **o)),
+    "median": (vectors, lambda X, **o: te.fit_elliptical(X, te.Tyler(), **o)),
+    "huber": (vectors, lambda X, **o: te.fit_elliptical(X, te.Huber(), "mean", **o)),
+    "compound": (vectors, te.fit_compound_gaussian),
+}
+# Whether the lanes hold problems, whether threads share one, and whether its samples are kept.
+PLANS = {
+    "across": ((13, 70), (8, False, True)),
+    "alone": ((1, 70), (1, False, True)),
+    "shared": ((1, 150), (1, True, True)),
+    "streamed": ((2, 150), (1, True, False)),
+}
+
+
+def with_gradients(fit, data, weights):
+    leaves = data.clone().requires_grad_(), weights.clone().requires_grad_()
+    found = outputs(fit(leaves[0], sample_weight=leaves[1]))
+    generator = torch.Generator().manual_seed(0)
+    probes = [torch.randn(x.shape, dtype=x.dtype, generator=generator) for x in found]
+    loss = sum((x * probe).real.sum() for x, probe in zip(found, probes))
+    return *found, *torch.autograd.grad(loss, leaves)
+
+
+@pytest.mark.usefixtures("two_threads")
+@pytest.mark.parametrize("name", PLANS)
+@pytest.mark.parametrize(("make", "fit"), FITS.values(), ids=FITS)
+@pytest.mark.parametrize(("kind", "p"), [(F64, 3), (F64, 17), (C128, 8), (F32, 9), (C64, 3)])
+def test_every_plan_forward_and_backward(make, fit, name, kind, p, monkeypatch):
+    shape, expected = PLANS[name]
+    monkeypatch.setattr(launch, "_plans", {})
+    monkeypatch.setattr(plan, "_WORTH_A_THREAD", 0)
+    monkeypatch.setattr(plan, "_WORTH_SHARING", 0 if expected[1] else np.inf)
+    monkeypatch.setattr(plan, "_CROWDING", (0, 0) if name == "across" else (np.inf, np.inf))
+    if name == "streamed":
+        monkeypatch.setattr(plan, "_room", lambda *_: 0)
+        monkeypatch.setattr(plan, "_CALL", 5000)
+    data, weights = make(*shape, p, dtype=kind), torch.rand(shape, dtype=F64) + 0.1
+    if make is matrices:
+        # A little asymmetry, of which both paths take the mean.
+        data = data * (1 + 1e-6 * torch.rand(data.shape))
+    tol = 2e-6 if kind in (F64, C128) else 2e-3
+    assert_paths_agree(lambda: with_gradients(fit, data, weights), tol)
+    jobs = [x.job for shape, x in launch._plans.items() if shape.rows]
+    assert {(job.together, bool(job.shared), bool(job.resident)) for job in jobs} == {expected}
+
+
+@pytest.mark.parametrize("p", [1, 2, 4, 7, 8, 16, 33, 64])
+@pytest.mark.parametrize("count", [1, 7, 8, 9, 33])
+def test_sizes_around_the_lanes_and_tiles(p, count, dtype):
+    S, X = matrices(3, count, p, n=70, dtype=dtype), vectors(3, count + 3 * p + 8, p, dtype=dtype)
+    assert_paths_agree(lambda: outputs(te.fit_wishart(S, 70, STUDENT)))
+    assert_paths_agree(lambda: outputs(te.fit_elliptical(X, STUDENT)))
+
+
+def test_a_parameter_and_a_location_for_each_problem_get_their_gradients(dtype):
+    X, nu, centre = vectors(9, 40, 3, dtype=dtype), torch.rand(9, dtype=F64) + 3, spd(9, 3)[:, 0]
+
+    def call():
+        leaves = nu.clone().requires_grad_(), centre.to(dtype).clone().requires_grad_()
+        fit = te.fit_elliptical(X, te.StudentT(leaves[0]), leaves[1])
+        loss = fit.scatter.abs().sum() + fit.weights.square().mean() + fit.location.abs().sum()
+        return torch.autograd.grad(loss, leaves)
+
+    assert_paths_agree(call)
+
+
+def test_a_start_is_used():
+    X = vectors(5, 40, 3)
+    with only_kernels():
+        first = te.fit_elliptical(X, STUDENT, tol=1e-12)
+        assert (te.fit_elliptical(X, STUDENT, init=first).iterations == 1).all()
+
+
+LAYOUTS = {
+    "reversed": lambda x: x[::-1, ::-1].copy()[::-1, ::-1],
+    "fortran": np.asfortranarray,
+    "gaps": lambda x: np.repeat(x, 2, -1)[..., ::2],
+    "big-endian": lambda x: x.astype(x.dtype.newbyteorder(">")),
+    "conjugated": lambda x: torch.from_numpy(x.conj()).conj(),
+    "two batch axes": lambda x: np.asfortranarray(x.reshape(3, 4, *x.shape[1:])),
+}
+
+
+@pytest.mark.parametrize("layout", LAYOUTS.values(), ids=LAYOUTS)
+@pytest.mark.parametrize(("make", "fit"), list(FITS.values())[::3], ids=list(FITS)[::3])
+@pytest.mark.parametrize("kind", [F32, C128])
+def test_any_layout(layout, make, fit, kind, monkeypatch):
+    monkeypatch.setattr(compiled, "_CONVERTED", 2000)
+    data, weights = make(12, 40, 9, dtype=kind).numpy(), np.arange(40) % 5
+    with only_kernels():
+        found, expected = (outputs(fit(x, sample_weight=weights)) for x in (layout(data), data))
+    for ours, theirs in zip(found, expected):
+        assert_close(ours.reshape(theirs.shape), theirs, 1e-5)
+
+
+def between_guard_pages(values):
+    """Copies that begin and end at memory whose reading would crash the process."""
+    page = mmap.PAGESIZE
+    size = -(-values.nbytes // page) * page
+    memory = np.frombuffer(mmap.mmap(-1, size + 2 * page), np.uint8)
+    for offset in (0, size + page):
+        address = ctypes.c_void_p(memory.ctypes.data + offset)
+        assert ctypes.CDLL(None).mprotect(address, page, 0) == 0
+    for start in (page, page + size - values.nbytes):
+        copy = memory[start : start + values.nbytes].view(values.dtype).reshape(values.shape)
+        copy[...] = values
+        yield copy
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="calls mprotect")
+@pytest.mark.parametrize("shape", [(1, 41, 3), (11, 41, 3), (1, 41, 12), (9, 150, 50)])
+@pytest.mark.parametrize("kind", [F32, C128])
+def test_nothing_is_read_outside_the_data(shape, kind, monkeypatch):
+    monkeypatch.setattr(launch, "_plans", {})
+    monkeypatch.setattr(plan, "_room", lambda *_: 0)
+    for S in between_guard_pages(matrices(*shape, dtype=kind).numpy()):
+        fit = te.fit_wishart(S, 10, STUDENT)
+        assert_close(te.fit_wishart(S, 10, STUDENT, keep_history=True).center, fit.center, 1e-4)
+    for X in between_guard_pages(vectors(*shape, dtype=kind).numpy()):
+        assert te.fit_elliptical(X, te.Tyler(), 0).converged.all()
+
+
+@pytest.mark.parametrize(("make", "fit"), list(FITS.values())[:-1], ids=list(FITS)[:-1])
+@pytest.mark.parametrize("spoil", [torch.nan, torch.inf, 0, 1e300])
+def test_a_lane_does_not_touch_its_neighbours(make, fit, spoil, dtype):
+    data = make(32, 30, 3, dtype=dtype)
+    expected, sound = outputs(fit(data)), torch.arange(32) % 5 > 0
+    data[~sound] *= spoil
+    for ours, theirs in zip(outputs(fit(data, on_failure="mask")), expected):
+        assert torch.equal(ours[sound], theirs[sound])
+
+
+def test_a_subclass_keeps_its_own_weights():
+    class Doubled(te.StudentT):
+        def weight(self, q, d):
+            return (2 * self.nu + d) / (2 * self.nu + q)
+
+    X = vectors(40, 3)
+    found, expected = te.fit_elliptical(X, Doubled(2)), te.fit_elliptical(X, te.StudentT(4))
+    assert_close(found.scatter, expected.scatter, 1e-7)
+
+
+def test_declined_problems_join_the_others_with_their_gradients():
+    """The second is too ill-conditioned for a kernel to reach the tolerance."""
+    S = matrices(3, 20, 3)
+    S[1] = matrices(20, 3, center=spd(3, condition=1e11))
+    S.requires_grad_()
+
+    def gradient(data):
+        return torch.autograd.grad(te.fit_wishart(sym(data), 10, STUDENT).center.sum(), S)[0]
+
+    assert_close(gradient(S), sum(gradient(S[i]) for i in range(3)), 1e-7)
+    with pytest.raises(AssertionError), only_kernels():
+        gradient(S)
