@@ -29,7 +29,7 @@ def line(result):
         result["peer"],
         f"{result['ratio']:.2f}",
         figure(result["target"], ".3g") + " **missed**" * missed,
-        figure(result["difference"], ".0e") + " **differs**" * (not result["agrees"]),
+        result["difference"] + " **does not count**" * (not result["agrees"]),
         figure(result["reads"], ".0f"),
     ]
     return f"| {' | '.join(cells)} |"
@@ -42,7 +42,7 @@ def main():
     parser.add_argument("--device", type=torch.device, default="cpu")
     parser.add_argument("--output", type=Path, help="also write the table, sorted by ratio, there")
     arguments = parser.parse_args()
-    warnings.simplefilter("ignore")  # The peers emit many.
+    warnings.simplefilter("ignore")  # The peers emit many. The harness still sees them.
 
     device = arguments.device
     hardware = torch.cuda.get_device_name(device) if device.type == "cuda" else platform.machine()
@@ -58,7 +58,7 @@ def main():
         results.sort(key=lambda result: (result["target"] is None, result["ratio"]))
         arguments.output.write_text("\n".join([HEADER, *map(line, results), ""]))
     if not all(result["agrees"] for result in results):
-        raise SystemExit("Some answers differ from the peer's, so their ratios mean nothing.")
+        raise SystemExit("Some peers differ or did not converge, so those ratios mean nothing.")
 
 
 if __name__ == "__main__":

@@ -35,7 +35,11 @@ def rows(device):
             "scipy": partial(scipy.stats.wishart(n, center.cpu().numpy()).rvs, count),
         }
         yield Row(
-            f"Wishart sample, {size}", partial(ours.sample, (count,)), peers, 1.5 if target else 1
+            f"Wishart sample, {size}",
+            partial(ours.sample, (count,)),
+            peers,
+            1.5 if target else 1,
+            agree="random",
         )
 
     centers = spd(2000, 16, torch.float64, device)
@@ -52,7 +56,7 @@ def rows(device):
             f"Wishart {name} with backward, 2000 centres × 16",
             ours,
             {"torch": theirs},
-            agree=None if name == "rsample" else 1e-10,
+            agree="random" if name == "rsample" else 1e-10,
         )
     real, both = (
         te.EllipticalWishart(40, spd(1, 16, dtype, device)[0], te.StudentT(5))
@@ -78,6 +82,7 @@ def rows(device):
         "Student sample, 50000 × 16",
         partial(student.sample, (50000,)),
         {"scipy": partial(theirs.rvs, 50000)},
+        agree="random",
     )
 
     textures = torch.rand(100, dtype=torch.float64, device=device) + 0.1
@@ -94,9 +99,13 @@ def rows(device):
         "CompoundGaussian sample, 500 × 100 × 16",
         partial(compound.sample, (500,)),
         {"torch": partial(normal.sample, (500,))},
+        agree="random",
     )
+    other = te.CompoundGaussian(scatter[1], scatter, 2 * textures)
+    wider = torch.distributions.MultivariateNormal(scatter[1], 2 * normal.covariance_matrix)
     yield Row(
         "CompoundGaussian KL divergence, 100 × 16",
-        partial(torch.distributions.kl_divergence, compound, compound),
-        {"torch": partial(torch.distributions.kl_divergence, normal, normal)},
+        partial(torch.distributions.kl_divergence, compound, other),
+        {"torch": lambda: torch.distributions.kl_divergence(normal, wider).sum()},
+        agree=1e-10,
     )

@@ -8,9 +8,12 @@ from statsmodels.robust.covariance import cov_tyler
 
 import torch_ellip as te
 
+from . import batched_numpy
 from .harness import Row, short, with_backward
 from .inputs import C64, C128, F32, F64, STUDENT, matrices, vectors
 from .paper_methods import compound_scatter, wishart_center
+
+MORE = "more work"
 
 
 class Cauchy(te.DensityGenerator):
@@ -39,29 +42,37 @@ def statsmodels_tyler(x):
 
 
 def wishart_rows(device):
-    cases = [
-        (1, 300, 16, 100, 3),
-        (200, 300, 16, 100, 10),
-        (2000, 30, 3, 10, 100),
-        (1, 2000, 64, 500, 3),
-    ]
-    for sets, count, p, n, target in [
-        *cases,
-        (1, 20, 2, 5, 1),
-        (20, 100, 40, 60, 1),
-        (1, 60, 256, 300, 1),
+    # The targets are against pymanopt, and against the batched iteration.
+    for sets, count, p, n, targets in [
+        (1, 300, 16, 100, (10, 1)),
+        (200, 300, 16, 100, (40, 3)),
+        (2000, 30, 3, 10, (1500, 5)),
+        (1, 2000, 64, 500, (5, 1)),
+        (1, 20, 2, 5, (2, 1)),
+        (700, 50, 7, 12, (2, 2)),
+        (20, 100, 40, 60, (2, 2)),
+        (1, 200, 120, 150, (2, 1)),
+        (1, 60, 256, 300, (2, 1)),
     ]:
         S = matrices(sets, count, p, n, F64, device)
+        size = f"{sets} × {count} × {p}"
         peer, scale = looped(partial(wishart_center, n=n, nu=5), S, 40)
+
+        def fit(method="auto", S=S, n=n):
+            return te.fit_wishart(S, n, STUDENT, method=method).center
+
         for method in ("auto", "cg", "adam") if (count, p) in ((300, 16), (30, 3)) else ("auto",):
+            target = targets[0] if method == "auto" else 1
+            name = f"fit_wishart {method}, {size}"
+            yield Row(name, partial(fit, method), {"pymanopt": peer}, target, scale, 1e-4, S)
+        batched = partial(batched_numpy.wishart_center, S.numpy(force=True), n, 5)
+        yield Row(
+            f"fit_wishart auto, {size}", fit, {"batched NumPy": batched}, targets[1], 1, 1e-6, S
+        )
+        if targets[0] > 2:
+            unknown = partial(te.fit_wishart, S, n, te.StudentT())
             yield Row(
-                f"fit_wishart {method}, {sets} × {count} × {p}",
-                lambda S=S, n=n, method=method: te.fit_wishart(S, n, STUDENT, method=method).center,
-                {"pymanopt": peer},
-                target if method == "auto" else 1,
-                scale,
-                1e-4,
-                S,
+                f"fit_wishart, ν estimated, {size}", unknown, {"ν known": fit}, 1 / 3, 1, MORE
             )
     for dtype in (F32, C64):
         S = matrices(200, 300, 16, 100, dtype, device)
@@ -88,27 +99,29 @@ def wishart_rows(device):
 
 
 def vector_rows(device):
-    cases = [(500, 256, 22, F64, 2), (20000, 49, 3, C128, 30), (1, 100000, 64, F64, 1.5)]
     for sets, count, p, dtype, target in [
-        *cases,
-        (1, 100, 5, F64, 1),
-        (1, 2000, 256, F64, 1),
-        (100, 500, 12, C128, 1),
+        (1, 100, 5, F64, 2),
+        (500, 256, 22, F64, 6),
+        (1, 100000, 64, F64, 2.5),
+        (20000, 49, 3, C128, 400),
+        (3000, 25, 2, F64, 2),
+        (100, 500, 12, C128, 2),
+        (1, 2000, 120, F64, 2),
+        (1, 2000, 256, F64, 2),
     ]:
         X = vectors(sets, count, p, dtype, device)
         peer, scale = looped(pyriemann_tyler, X, 100)
         peers = {"pyriemann": peer}
         if not dtype.is_complex:
             peers["statsmodels"] = looped(statsmodels_tyler, X, 100)[0]
-        yield Row(
-            f"Tyler, {sets} × {count} × {p} {short(dtype)}",
-            lambda X=X: te.fit_elliptical(X, te.Tyler(), 0).scatter,
-            peers,
-            target,
-            scale,
-            1e-5,
-            X,
-        )
+        name = f"Tyler, {sets} × {count} × {p} {short(dtype)}"
+
+        def fit(X=X):
+            return te.fit_elliptical(X, te.Tyler(), 0).scatter
+
+        yield Row(name, fit, peers, target, scale, 1e-5, X)
+        batched = partial(batched_numpy.tyler, X.numpy(force=True))
+        yield Row(name, fit, {"batched NumPy": batched}, 2, 1, 1e-5, X)
 
     X = vectors(200, 256, 22, F64, device)
     options = {"tol": 1e-8, "n_iter_max": 2000, "assume_centered": True}
@@ -126,7 +139,7 @@ def vector_rows(device):
     Z = vectors(200, 100, 10, C128, device)
     chosen = te.fit_compound_gaussian(Z).regularization[:6].tolist()
     some = Z[:6].numpy(force=True)
-    for method, target in (("auto", 20), ("cg", 1), ("adam", 1)):
+    for method, target in (("auto", 400), ("cg", 1), ("adam", 1)):
         yield Row(
             f"fit_compound_gaussian {method}, 200 × 100 × 10 complex128",
             lambda method=method: te.fit_compound_gaussian(Z, method=method).scatter,
@@ -157,6 +170,30 @@ def gradient_rows(device):
             lambda S: te.fit_wishart(S, 100, STUDENT).center,
             matrices(200, 300, 16, 100, F64, device),
         ),
+        "fit_wishart, 2000 × 30 × 3": (
+            lambda S: te.fit_wishart(S, 10, STUDENT).center,
+            matrices(2000, 30, 3, 10, F64, device),
+        ),
+        "fit_wishart, 1 × 2000 × 64": (
+            lambda S: te.fit_wishart(S, 500, STUDENT).center,
+            matrices(1, 2000, 64, 500, F64, device),
+        ),
+        "fit_wishart, 1 × 300 × 16": (
+            lambda S: te.fit_wishart(S, 100, STUDENT).center,
+            matrices(1, 300, 16, 100, F64, device),
+        ),
+        "fit_wishart, ν estimated, 200 × 300 × 16": (
+            lambda S: te.fit_wishart(S, 100, te.StudentT()).center,
+            matrices(200, 300, 16, 100, F64, device),
+        ),
+        "Tyler, 20000 × 49 × 3 complex128": (
+            lambda X: te.fit_elliptical(X, te.Tyler(), 0).scatter,
+            vectors(20000, 49, 3, C128, device),
+        ),
+        "Tyler with shrinkage, 100 × 256 × 22": (
+            lambda X: te.fit_elliptical(X, te.Tyler(), shrinkage=0.1).scatter,
+            vectors(100, 256, 22, F64, device),
+        ),
         "fit_wishart, 1 × 64 × 8": (
             lambda S: te.fit_wishart(S, 20, STUDENT).center,
             matrices(1, 64, 8, 20, F64, device),
@@ -173,7 +210,12 @@ def gradient_rows(device):
     for name, (fit, data) in cases.items():
         forward = partial(fit, data.clone().requires_grad_())
         yield Row(
-            f"{name}, with backward", with_backward(fit, data), {"its forward": forward}, 1 / 3
+            f"{name}, with backward",
+            with_backward(fit, data),
+            {"its forward": forward},
+            1 / 3,
+            1,
+            MORE,
         )
 
 

@@ -26,6 +26,7 @@ def adam_step(manifold, x, gradient):
     def call():
         parameter.grad = gradient.clone()
         optimizer.step()
+        return parameter.detach().clone()
 
     return call
 
@@ -44,13 +45,14 @@ def manifold_rows(device):
                 partial(getattr(OURS, name), *arguments),
                 {"geoopt": partial(getattr(THEIRS, name), *arguments)},
                 3 if headline and name in calls else 1,
-                agree=None if name == "retr_transp" else 1e-3,
+                agree="another transport" if name == "retr_transp" else 1e-3,
             )
         yield Row(
             f"RiemannianAdam step, {count} × {p}",
             adam_step(OURS, x, v),
             {"geoopt": adam_step(THEIRS, x, v)},
             2 if headline else 1,
+            agree=1e-3,
         )
 
     x, y = (spd(256, 22, torch.float64, device) for _ in range(2))
@@ -65,6 +67,7 @@ def manifold_rows(device):
         "Fisher dist, 256 × 22 float64",
         partial(fisher.dist, x, y),
         {"geoopt": partial(THEIRS.dist, x, y)},
+        agree="another metric",
     )
     x, y = (spd(4096, 3, torch.complex128, device) for _ in range(2))
     yield Row(
@@ -84,6 +87,7 @@ def manifold_rows(device):
         "random, 256 × 22",
         partial(OURS.random, 256, 22, 22, device=device),
         {"geoopt": partial(THEIRS.random, 256, 22, 22, device=device)},
+        agree="random",
     )
 
     for count, p, dtype in [
@@ -120,6 +124,7 @@ def other_manifold_rows(device):
             f"RiemannianAdam step, {name} {' × '.join(map(str, shape))}",
             adam_step(manifold, x, gradient),
             {label: adam_step(peer, x, gradient)},
+            agree="another manifold",
         )
 
 

@@ -1,11 +1,14 @@
 """Time one of our calls beside its peers, and check that their answers agree."""
 
 import time
+import warnings
 from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
 import torch
+
+OTHER = "algorithms differ"
 
 
 @dataclass
@@ -13,7 +16,8 @@ class Row:
     """``peers`` maps a name to a call. A name that starts with "floor" does less than we do.
 
     A looped peer runs on 1/``scale`` of the problems, and its time is multiplied by ``scale``.
-    ``agree`` is the largest relative difference allowed between the answers; None compares none.
+    ``agree`` is the largest relative difference allowed between the answers, or else says why they
+    cannot be compared. A peer that differs, or warns that it did not converge, does not count.
     """
 
     name: str
@@ -21,8 +25,12 @@ class Row:
     peers: dict[str, Callable]
     target: float = 1.0
     scale: float = 1.0
-    agree: float | None = None
+    agree: float | str | None = None
     data: torch.Tensor | None = None
+
+    def __post_init__(self):
+        if self.agree is None and not all(name.startswith("floor") for name in self.peers):
+            raise ValueError(f"{self.name} must compare the answers, or say why it cannot.")
 
 
 def timed(call):
@@ -34,20 +42,25 @@ def timed(call):
 
 
 def best_times(calls, rounds=4, budget=0.08):
-    """The least time of each call, and its result.
+    """The least time of each call, its result, and the calls that warn of not converging.
 
     The calls take turns, so that a slow spell of the machine falls on all of them.
     """
-    times, results = {}, {}
+    times, results, unconverged = {}, {}, set()
     for name, call in calls.items():
-        times[name], results[name] = timed(call)
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always")
+            times[name], results[name] = timed(call)
+        if any("converge" in str(warning.message).lower() for warning in caught):
+            unconverged.add(name)
     for _ in range(rounds):
         for name, call in calls.items():
-            if times[name] < 5:
+            # Our first call may have compiled its kernels.
+            if times[name] < 5 or name == "ours":
                 time.sleep(0.12)  # Let the last library's threads stop spinning.
                 repeats = int(np.clip(budget / times[name], 1 + (times[name] < 0.3), 200))
                 times[name] = min(times[name], *(timed(call)[0] for _ in range(repeats)))
-    return times, results
+    return times, results, unconverged
 
 
 def difference(ours, theirs):
@@ -61,19 +74,23 @@ def difference(ours, theirs):
 
 def measure(row):
     read = {} if row.data is None else {"read": row.data.sum}
-    times, results = best_times({"ours": row.ours} | row.peers | read)
+    times, results, unconverged = best_times({"ours": row.ours} | row.peers | read)
     ours = times.pop("ours")
     reads = ours / times.pop("read") if read else None
-    peer = min(times, key=times.get)
-    gap = None if row.agree is None else difference(results["ours"], results[peer])
+    compared = isinstance(row.agree, float)
+    gaps = {name: difference(results["ours"], results[name]) for name in times if compared}
+    agreeing = [name for name in times if not compared or gaps[name] <= row.agree]
+    fastest_first = sorted(agreeing, key=times.get)
+    sound = next((x for x in fastest_first if x not in unconverged), None)
+    peer = sound or min(times, key=times.get)
     return {
         "name": row.name,
         "ours": ours,
         "peer": peer,
         "ratio": times[peer] * row.scale / ours,
         "target": None if peer.startswith("floor") else row.target,
-        "difference": gap,
-        "agrees": gap is None or gap <= row.agree,
+        "difference": format(gaps[peer], ".0e") if compared else row.agree or "",
+        "agrees": sound is not None,
         "reads": reads,
     }
 

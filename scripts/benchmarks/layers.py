@@ -7,9 +7,11 @@ from torch.nn import Linear, Sequential
 from torch_ellip import Tyler
 from torch_ellip import nn as ours
 
-from .harness import Row, with_backward
+from .harness import OTHER, Row, with_backward
 from .inputs import as_real, spd
 
+# Our floor is relative, and our batch norm takes a robust centre.
+AGREEMENT = {"ReEig": 1e-3, "BiMap": 1e-4, "batch norm": OTHER, "LogEig and Vectorize": 1e-3}
 SIZES = [(256, 22, 16), (64, 64, 32), (32, 128, 64)]
 
 
@@ -55,15 +57,23 @@ def rows(device):
                     step(mine, x),
                     {"spd_learn": step(peer, x)},
                     target,
+                    agree=OTHER,
                 )
             if case:
                 model, peer = (
                     ours.SPDNet([p_in, p_out], 4).to(device),
                     networks(p_in, p_out, True, device)[1],
                 )
-                yield Row(f"SPDNet, {size}{case}", step(model, x), {"spd_learn": step(peer, x)}, 2)
+                yield Row(
+                    f"SPDNet, {size}{case}",
+                    step(model, x),
+                    {"spd_learn": step(peer, x)},
+                    2,
+                    agree=OTHER,
+                )
             y = spd(batch, p_out, torch.float32, device, samples)
             mine, peer = networks(p_in, p_out, True, device)
+            mine[0].weight.data = peer[0].weight.detach().reshape_as(mine[0].weight).clone()
             alone = {"ReEig": (mine[2], peer[2], y)}
             if not case:
                 alone |= {
@@ -76,6 +86,7 @@ def rows(device):
                     f"{name}, {size}{case}",
                     with_backward(own, value),
                     {"spd_learn": with_backward(other, value)},
+                    agree=AGREEMENT[name],
                 )
 
     x = spd(256, 8, torch.complex64, device)
@@ -83,12 +94,16 @@ def rows(device):
         "SPDNet, (256, 8, 6) complex64",
         step(ours.SPDNet([8, 6], 4, device=device, dtype=x.dtype), x),
         {"spd_learn on the real embedding": step(networks(16, 12, True, device)[1], as_real(x))},
+        agree=OTHER,
     )
 
     signals = torch.randn(64, 22, 500, device=device)
     plain = with_backward(theirs.CovLayer(), signals)
     yield Row(
-        "Covariance, 64 × 22 × 500", with_backward(ours.Covariance(), signals), {"spd_learn": plain}
+        "Covariance, 64 × 22 × 500",
+        with_backward(ours.Covariance(), signals),
+        {"spd_learn": plain},
+        agree=3e-3,
     )
     yield Row(
         "Covariance(Tyler), 64 × 22 × 500",
@@ -116,4 +131,5 @@ def rows(device):
         "WishartDiscriminant, 256 × 16",
         with_backward(head, x),
         {"spd_learn LogEig, linear": with_backward(peer, x)},
+        agree=OTHER,
     )

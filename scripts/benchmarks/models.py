@@ -10,7 +10,8 @@ import torch
 import torch_ellip as te
 from torch_ellip import sklearn as ours
 
-from .harness import Row
+from . import batched_numpy
+from .harness import OTHER, Row
 from .inputs import STUDENT, matrices
 
 
@@ -21,6 +22,7 @@ def classifier_rows(name, X, y, test, targets, device):
         lambda: mine.fit(X, y).predict(test),
         {"pyriemann MDM": lambda: peer.fit(X, y).predict(test)},
         targets[0],
+        agree=OTHER,
     )
     mine.fit(X, y), peer.fit(X, y)
     yield Row(
@@ -28,6 +30,7 @@ def classifier_rows(name, X, y, test, targets, device):
         partial(mine.predict, test),
         {"pyriemann MDM": partial(peer.predict, test)},
         targets[1],
+        agree=OTHER,
     )
 
 
@@ -44,26 +47,29 @@ def rows(device):
             partial(mixture.fit, pixels),
             {"pyriemann Kmeans, one start": partial(kmeans.fit, pixels)},
             10,
+            agree=OTHER,
         )
 
     trials = np.random.default_rng(0).standard_t(5, (200, 22, 500))
-    for name, family, peer in [
-        ("Gaussian", te.Gaussian(), pyriemann.estimation.Covariances("scm")),
-        ("Huber", te.Huber(), pyriemann.estimation.Covariances("hub", tol=1e-8, n_iter_max=500)),
+    # pyriemann's Huber is no peer: on real data its scale falls without end.
+    theirs = pyriemann.estimation.Covariances
+    student = theirs("stu", nu=10, tol=1e-8, n_iter_max=2000, assume_centered=True)
+    huber = partial(batched_numpy.huber, trials.transpose(0, 2, 1).copy())
+    for family, centred, peers in [
+        (te.Gaussian(), False, {"pyriemann": partial(theirs("scm").transform, trials)}),
+        (STUDENT, True, {"pyriemann": partial(student.transform, trials)}),
+        (te.Huber(), False, {"batched NumPy": huber}),
     ]:
-        yield Row(
-            f"Covariances({name}), 200 × 22 × 500",
-            partial(ours.Covariances(family, device=device).transform, trials),
-            {"pyriemann": partial(peer.transform, trials)},
-        )
+        mine = ours.Covariances(family, assume_centered=centred, device=device)
+        name = f"Covariances({type(family).__name__}), 200 × 22 × 500"
+        yield Row(name, partial(mine.transform, trials), peers, 2, agree=1e-6)
     table = trials.reshape(-1, 22)[:20000]
-    peer = partial(
-        pyriemann.geometry.covariance.covariance_mest, table.T, "hub", tol=1e-8, n_iter_max=500
-    )
     yield Row(
         "EllipticalCovariance, 20000 × 22",
-        partial(ours.EllipticalCovariance(device=device).fit, table),
-        {"pyriemann": peer},
+        lambda: ours.EllipticalCovariance(device=device).fit(table).covariance_[None],
+        {"NumPy": partial(batched_numpy.huber, table[None])},
+        2,
+        agree=1e-6,
     )
 
     S = matrices(100, 100, 8, 20, torch.float64, device)
