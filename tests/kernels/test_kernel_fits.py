@@ -2,6 +2,7 @@
 
 import contextlib
 import ctypes
+import functools
 import mmap
 import sys
 
@@ -116,6 +117,7 @@ FITS = {
     "tyler": (vectors, lambda X, **o: te.fit_elliptical(X, te.Tyler(), 0, **o)),
     "median": (vectors, lambda X, **o: te.fit_elliptical(X, te.Tyler(), **o)),
     "huber": (vectors, lambda X, **o: te.fit_elliptical(X, te.Huber(), "mean", **o)),
+    "shrunk": (vectors, lambda X, **o: te.fit_elliptical(X, STUDENT, **{"shrinkage": 0.1} | o)),
     "compound": (vectors, te.fit_compound_gaussian),
 }
 # Whether the lanes hold problems, whether threads share one, and whether its samples are kept.
@@ -127,13 +129,13 @@ PLANS = {
 }
 
 
-def with_gradients(fit, data, weights):
+def with_gradients(fit, data, weights, *others):
     leaves = data.clone().requires_grad_(), weights.clone().requires_grad_()
     found = outputs(fit(leaves[0], sample_weight=leaves[1]))
     generator = torch.Generator().manual_seed(0)
     probes = [torch.randn(x.shape, dtype=x.dtype, generator=generator) for x in found]
     loss = sum((x * probe).real.sum() for x, probe in zip(found, probes))
-    return *found, *torch.autograd.grad(loss, leaves)
+    return *found, *torch.autograd.grad(loss, leaves + others)
 
 
 @pytest.mark.usefixtures("two_threads")
@@ -177,6 +179,44 @@ def test_a_parameter_and_a_location_for_each_problem_get_their_gradients(dtype):
         return torch.autograd.grad(loss, leaves)
 
     assert_paths_agree(call)
+
+
+@pytest.mark.parametrize("amount", [0, 0.2, 0.999])
+@pytest.mark.parametrize(("make", "fit"), FITS.values(), ids=FITS)
+@pytest.mark.parametrize("sets", [1, 9])
+def test_gradients_with_shrinkage(make, fit, amount, sets, dtype):
+    data, weights = make(sets, 40, 5, dtype=dtype), torch.rand(sets, 40, dtype=F64) + 0.1
+
+    def call():
+        leaf = torch.full((sets,) * (sets > 1), amount, dtype=F64, requires_grad=True)
+        return with_gradients(functools.partial(fit, shrinkage=leaf), data, weights, leaf)
+
+    assert_paths_agree(call)
+
+
+@pytest.mark.parametrize("nu", [2.0, 30.0, 1e9])
+@pytest.mark.parametrize("location", ["joint", "mean", 0, "matrices"])
+def test_gradients_with_an_estimated_nu(nu, location, dtype):
+    """With the lightest tails, some estimates rest on their bound."""
+    make = matrices if location == "matrices" else vectors
+    data, weights = make(10, 80, 3, dtype=dtype, nu=nu), torch.rand(10, 80, dtype=F64) + 0.1
+
+    def call():
+        n = torch.full((10,), 10.0, dtype=F64, requires_grad=True)
+        if location == "matrices":
+            fit = functools.partial(te.fit_wishart, n=n, family=te.StudentT(), tol=1e-10)
+            return with_gradients(fit, data, weights, n)
+        fit = functools.partial(te.fit_elliptical, family=te.StudentT(), location=location)
+        return with_gradients(fit, data, weights)
+
+    assert_paths_agree(call, 1e-5)
+
+
+def test_the_gradient_in_a_shrinkage_of_one_is_finite(dtype):
+    S, weights = matrices(2, 20, 3, dtype=dtype), torch.ones(2, 20, dtype=F64)
+    one = torch.ones((), dtype=F64, requires_grad=True)
+    fit = functools.partial(FITS["wishart"][1], shrinkage=one)
+    assert_paths_agree(lambda: with_gradients(fit, S, weights, one))
 
 
 def test_a_start_is_used():

@@ -97,8 +97,9 @@ class Batch(NamedTuple):
         return self.ranks.sum(shares.square().sum(-1, keepdim=True)).clamp_min(1e-100).reciprocal()
 
     def family_with(self, parameters: tuple[Parameter | None, ...]) -> Family:
-        names = self.family.parameter_names
-        return self.family.replace(**dict(zip(names, parameters))) if names else self.family
+        pairs = zip(self.family.parameters().items(), parameters)
+        changed = {name: new for (name, old), new in pairs if new is not old}
+        return self.family.replace(**changed) if changed else self.family
 
     def with_family(self, family: Family) -> Self:
         """Its parameters are numbers or ``(B, 1)``."""

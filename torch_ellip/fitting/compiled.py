@@ -1,5 +1,6 @@
 """Offer a batch to the kernels, which answer its plain problems and decline the rest."""
 
+import functools
 from collections.abc import Iterator
 from typing import Any
 
@@ -25,7 +26,7 @@ _MAX_ITER = 100
 _CONVERTED, _LARGEST_CONVERTED = 2**20, 2**24
 # The Student whose weights are all exactly 1.
 _GAUSSIAN_NU = 2.0**100
-_LOCATES = {"known": records.KNOWN, "mean": records.MEAN, "joint": records.FREE}
+LOCATES = {"known": records.KNOWN, "mean": records.MEAN, "joint": records.FREE}
 _READABLE = frozenset(NUMPY_DTYPES.values()) - {np.dtype(np.float16)}
 
 
@@ -65,14 +66,21 @@ def array(x: Any) -> Any:
 def _pieces(batch: Batch) -> Iterator[np.ndarray]:
     data, dims = batch.data, 1 + batch.request.kind.event_dims
     readable = _is_readable(data)
-    if readable and not batch.shape:
-        yield array(data)[None]
-        return
     own = data.shape[: data.ndim - dims] == batch.shape
+    if readable and own and len(batch.shape) < 2:
+        yield array(data) if batch.shape else array(data)[None]
+        return
     whole = readable and (len(batch.shape) < 2 or (own and is_flat(data, batch.shape)))
     size = batch.size if whole else max(1, _CONVERTED // _entries(batch))
     for piece in split_batch(data, batch.shape, dims, size):
         yield array(piece if readable else load(piece, batch.dtype, batch.home))
+
+
+def columns_of(values: tuple[Any, ...], size: int) -> np.ndarray:
+    """Numbers and rows side by side; one row if all are numbers."""
+    if set(map(type, values)) == {float}:
+        return np.array([values])
+    return np.hstack([np.broadcast_to(array(x), (size, 1)) for x in values])
 
 
 def _parameters(batch: Batch, formula: formulas.Formula) -> np.ndarray:
@@ -81,23 +89,20 @@ def _parameters(batch: Batch, formula: formulas.Formula) -> np.ndarray:
     own = (_GAUSSIAN_NU,) if formula.kind == formulas.GAUSSIAN else formula.parameters
     own = tuple(4 + batch.c * batch.p * n / 4 if x is None else x for x in own)
     amount = 0.0 if batch.rows.shrinkage is None else batch.rows.shrinkage
-    columns = (n, amount, *own, 0.0, 0.0, 0.0)[: len(records.PARAMETERS)]
-    if not any(isinstance(x, Tensor) for x in columns):
-        return np.array([columns])
-    return np.hstack([np.broadcast_to(array(x), (batch.size, 1)) for x in columns])
+    return columns_of((n, amount, *own, 0.0, 0.0, 0.0)[: len(records.PARAMETERS)], batch.size)
 
 
-def _limits(batch: Batch) -> kernels.Limits:
+@functools.lru_cache(maxsize=64)
+def _limits(tol: float, budget: int, stored: torch.dtype, p: int, trusted: bool) -> kernels.Limits:
     """Those of the torch code's verdicts have a margin, so that it decides the close cases."""
-    settings, dtype = batch.settings, batch.dtype
-    extremes = torch.finfo(dtype)
+    dtype = torch.promote_types(stored, torch.float32)
     return kernels.Limits(
-        settings.tolerance(dtype),
-        min(settings.budget, _MAX_ITER),
-        singular_condition(dtype, batch.p) / 2,
-        max(2 * extremes.tiny, 1e-100),
-        min(extremes.max / 2, 1e100),
-        0.0 if settings.trusted else rounding_tolerance(stored_dtype(batch.data)),
+        tol,
+        min(budget, _MAX_ITER),
+        singular_condition(dtype, p) / 2,
+        max(2 * torch.finfo(dtype).tiny, 1e-100),
+        min(torch.finfo(dtype).max / 2, 1e100),
+        0.0 if trusted else rounding_tolerance(stored),
         LOG_TAILS.lower,
         LOG_TAILS.upper,
     )
@@ -146,8 +151,10 @@ def solve(batch: Batch, progress: Listeners) -> tuple[Solution | None, Tensor | 
         array(rows.whitener),
     )
     outputs, table = _empty_outputs(batch), np.empty((len(records.REPORT), batch.size))
-    model = kernels.Model(formula.kind, _LOCATES[batch.location], "n" in names, "nu" in names)
-    limits, threads, done = _limits(batch), team(), 0
+    model = kernels.Model(formula.kind, LOCATES[batch.location], "n" in names, "nu" in names)
+    settings, threads, done = batch.settings, team(), 0
+    tol, stored = float(settings.tolerance(batch.dtype)), stored_dtype(batch.data)
+    limits = _limits(tol, settings.budget, stored, batch.p, settings.trusted)
     for data in _pieces(batch):
         arrays: Any = (*given, *outputs, table.T)
         if len(data) < batch.size:
@@ -157,7 +164,7 @@ def solve(batch: Batch, progress: Listeners) -> tuple[Solution | None, Tensor | 
         kernels.fit(inputs, model, limits, own, arrays[-1], threads, progress)
         done += len(data)
 
-    report = dict(zip(records.REPORT, table))
+    report = dict(zip(records.REPORT, table if names else table[:2]))
     declined = report["iterations"] == 0
     if rows.verdicts is not None:
         declined |= array(rows.verdicts) > 0

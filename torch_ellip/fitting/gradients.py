@@ -107,7 +107,7 @@ def differentiate(batch: Batch, solution: Solution) -> Values:
     live: Any = values.whitener if batch.settings.lean else values
     if compiled_gradients.applies(batch) and (quick := solved & state.by_kernel).any():
         index, solved = where_true(quick), solved ^ quick
-        found = compiled_gradients.tracked_values(batch, index, values, tolerance)
+        found = compiled_gradients.tracked_values(batch, index, solution, tolerance)
         live = merged(live, index, [found], batch.home)
     if solved.any():
         index = where_true(solved)

@@ -26,7 +26,7 @@ class Inputs(NamedTuple):
     data: np.ndarray
     sample_weight: np.ndarray | None
     # The columns ``records.PARAMETERS``. An unknown has its start there.
-    parameters: np.ndarray | None
+    parameters: np.ndarray
     # Known, or starts; for a gradient, the solution.
     location: np.ndarray | None
     whitener: np.ndarray | None
@@ -72,6 +72,8 @@ class Terms(NamedTuple):
     slopes: np.ndarray | None
     pulls: np.ndarray | None
     pull_slopes: np.ndarray | None
+    # The weights' slopes in the coordinate of an estimated ν.
+    tail_slopes: np.ndarray | None
 
 
 class Cotangents(NamedTuple):
@@ -120,7 +122,6 @@ def fit(
     progress: Listeners,
 ) -> None:
     """Fill ``outputs``, and the columns ``records.REPORT``. Declined is 0 iterations."""
-    assert inputs.parameters is not None
     shrinks = bool(np.count_nonzero(inputs.parameters[:, 1]))
     refines = model.estimates_n or model.estimates_nu
     data, fixes_scale = inputs.data, model.kind not in (TYLER, TEXTURED)
@@ -153,11 +154,16 @@ def fit_gradient(
     cotangents: Cotangents,
     gradients: Gradients,
     fixes_scale: bool,
+    locates: int,
+    shrinks: bool,
     tolerance: float,
     team: Team,
-) -> bool:
-    """Fill ``gradients``, and return whether every problem's adjoint converged."""
-    unsolved = np.empty(len(inputs.data))
+) -> np.ndarray:
+    """Fill ``gradients``. The parameters are ρ, and ν's coordinate's cotangent and curvature.
+
+    Returns three columns: 1 where the solve did not end, the gradient in ρ, and that in ν's score.
+    """
+    report = np.empty((len(inputs.data), 3))
     # Strides of 0 read one zero for every entry.
     zeros = strided(_ZERO)[:3]
     matrices, names = inputs.data.ndim == 4, ("begin", "weigh", "advance")
@@ -169,14 +175,16 @@ def fit_gradient(
         form_gradient=strided(cotangents.forms, True),
         adjoint=True,
         fixes_scale=fixes_scale,
-        locates=terms.pulls is not None,
+        locates=locates,
+        shrinks=shrinks,
+        estimates_nu=terms.tail_slopes is not None,
         tolerance=tolerance,
         max_iter=_MAX_ADJOINT_STEPS,
-        report=strided(unsolved),
+        report=strided(report),
     )
     rows = ["shares"] * (inputs.sample_weight is not None)
     launch(_shape(inputs.data, matrices, team, "terms", *rows), fields, team)
-    return not unsolved.any()
+    return report
 
 
 def screen(matrices: np.ndarray, rounding: float, team: Team) -> np.ndarray:

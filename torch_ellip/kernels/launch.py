@@ -13,6 +13,8 @@ from .records import Job
 
 TASK = ctypes.CFUNCTYPE(None, ctypes.c_void_p)
 _PIECE = ctypes.CFUNCTYPE(ctypes.c_int64, *[ctypes.c_void_p] * 3, *[ctypes.c_int64] * 2)
+# Whether each dtype is single, and whether it is complex.
+_KINDS = {"f": (1, 0), "d": (0, 0), "F": (1, 1), "D": (0, 1)}
 # Making a plan costs as much as a small fit, so the last few are kept. One in use is taken out.
 _KEPT_PLANS, _KEPT_BYTES = 8, 2**24
 _plans: dict[Shape, Plan] = {}
@@ -63,9 +65,14 @@ def strided(array: np.ndarray | None, samples: bool = False) -> tuple[int, ...]:
     problem, *rest = array.strides
     sample = rest.pop(0) if samples else 0
     row, column = (0, 0, *rest)[-2:]
-    is_complex = array.dtype.kind == "c"
-    single = array.itemsize == 4 << is_complex
-    return array.ctypes.data, single, is_complex, problem * (len(array) > 1), sample, row, column
+    return (
+        array.ctypes.data,
+        *_KINDS[array.dtype.char],
+        problem * (len(array) > 1),
+        sample,
+        row,
+        column,
+    )
 
 
 def launch(

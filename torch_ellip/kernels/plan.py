@@ -10,6 +10,7 @@ from .records import LANE_BYTES, TERMS, TILE, WIDTH, Job, Work
 
 # Costs are counted in operations on lanes, of which a core does about a thousand in 0.25 µs.
 _TYPICAL_SWEEPS = 8
+_RELOADING = 8
 _WORTH_A_THREAD = 200_000
 _WORTH_SHARING = 100_000
 # Python hears Ctrl-C between calls, so a typical one ends after this much on each thread.
@@ -134,7 +135,9 @@ def make_plan(shape: Shape) -> Plan:
         return _padded(_parts_of(count * together, WIDTH))
 
     def sweep(together: int) -> int:
-        return groups(together) * per_group + algebra + (together == 1) * 4 * size * size
+        kept = groups(together) * entries * LANE_BYTES <= _room(given, threads)
+        passing = per_group + (0 if kept else _RELOADING * entries)
+        return groups(together) * passing + algebra + (together == 1) * 4 * size * size
 
     crowded = groups(WIDTH) * entries * LANE_BYTES > _SECOND_LEVEL // 2
     across = _parts_of(problems, WIDTH * threads) * sweep(WIDTH) * _CROWDING[crowded]

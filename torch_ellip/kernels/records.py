@@ -21,10 +21,10 @@ KNOWN, MEAN, FREE = range(3)
 # What a sweep over the samples is for.
 LOCATE, START, STEP, EMIT = range(4)
 # The sums that a sweep keeps beside the scatter and the pull.
-MASS, PULL_MASS, PULL_SQUARE, POWER, FAULTS, LOGDET = range(6)
-TALLIES = 6
+MASS, PULL_MASS, PULL_SQUARE, POWER, FAULTS, LOGDET, TAIL = range(7)
+TALLIES = 7
 # How many numbers the adjoint keeps for each sample.
-TERMS = 5
+TERMS = 7
 # The columns of ``Job.parameters`` and ``Job.report``.
 PARAMETERS = ("n", "shrinkage", "first", "second", "third")
 REPORT = (
@@ -72,13 +72,13 @@ class Job(ctypes.Structure):
         *_fields(c_double, "least_tails most_tails"),
         *_fields(Strided, "data sample_weight parameters given_whitener given_location"),
         *_fields(Strided, "report scatter location whitener weights forms"),
-        *_fields(Strided, "slopes pulls pull_slopes form_gradient"),
+        *_fields(Strided, "slopes pulls pull_slopes tail_slopes form_gradient"),
         *_fields(Strided, "gradient weight_gradient pull_gradient"),
     ]
 
 
 # ``Work``'s grids, by shape.
-SQUARES = "whitener sum residual previous factor spare multiplier target"
+SQUARES = "whitener sum residual previous factor spare multiplier target gram"
 COLUMNS = "location pull shift previous_shift scales multiplier_shift target_shift mean_pull"
 PACKED = "coefficients packed_sum"
 TILES = "centred whitened weighted"
@@ -98,6 +98,8 @@ class Work(ctypes.Structure):
         *_fields(StoredLanes, "log_freedom log_tails offset decrement"),
         *_fields(StoredLanes, "stretch slope drift scale_variance scale_coordinate"),
         *_fields(StoredLanes, "reach target_size boost normalizer pull_mass pull_size"),
+        *_fields(StoredLanes, "multiplier_mean shrinkage_gradient tail previous_tail"),
+        *_fields(StoredLanes, "tail_multiplier tail_target tail_curvature tail_link tail_reach"),
         *_fields(c_int64, "block phase steps loaded skewed"),
         *_fields(StoredGrid, " ".join([SQUARES, COLUMNS, PACKED, TILES])),
         *_fields(StoredGrid, " ".join([PER_GROUP, SHORT, PER_SAMPLE])),

@@ -7,11 +7,15 @@ frame, with a = ⟨Λ, S⟩, b = λ·z, and e = q̄ + w′·a + v′·b the cota
 
 by the secant steps of the fit. A matrix's gradient is then w·Λ + c·e·I, and a vector's
 2(w·Λ + c·e)·z + v·λ. Without a fixed scale, Λ is traceless and so is its equation.
+
+Shrinkage is a linear map on each S. An estimated tail t adds a multiplier κ: with r = ∂w/∂t and h
+the likelihood's curvature in t, e loses κ·r, and t̄ + Σ r·(a + b) + h·κ = 0.
 """
 
 import math
 
-from ..records import EMIT, LOCATE, STEP, TERMS, Job, Work
+from ..records import EMIT, LOCATE, MASS, POWER, STEP, TAIL, Job, Work
+from .adjoint_weights import PULL, SLOPE, TAIL_SLOPE, TRACE, WEIGHT
 from .algebra import (
     LOWER_OUT,
     UPPER_LEFT,
@@ -24,22 +28,20 @@ from .algebra import (
     solve_lower,
     trace,
 )
-from .lanes import at_least, at_most, jit, some, splat, sqrt, where
-from .memory import corner, transposed
-from .sums import collect, open_block, secant, set_coefficients
+from .lanes import Lanes, at_least, at_most, jit, some, splat, sqrt, where
+from .memory import Grid, corner, transposed
+from .sums import collect, open_block, secant, set_coefficients, shrink_sum
 from .transfer import (
     conjugate_rows,
+    make_hermitian,
     over_samples,
     read,
     read_matrix,
     read_number,
     share_of,
     write,
-    write_number,
 )
 
-# The rows of ``work.terms``.
-_COTANGENT, _WEIGHT, _SLOPE, _PULL, _PULL_SLOPE = range(TERMS)
 _LONGEST_STEP = 300.0
 # A residual below the second number, that has not fallen for the first, has met rounding.
 _MAX_STALLS, _ROUNDING = 8, 1e-5
@@ -47,34 +49,55 @@ _MAX_STALLS, _ROUNDING = 8, 1e-5
 
 @jit
 def _aim(job: Job, work: Work) -> None:
-    """Make the next sweep's forms a = ⟨Λ, S⟩."""
-    # Matrices are read through ``factor``, and have no more use for the residual.
-    size, x = job.size, work.residual if job.matrices else work.factor
-    if job.matrices:
+    """Make the next sweep's forms a = ⟨Λ, S⟩. ``residual`` is left with Λ in the data's units."""
+    size, x = job.size, work.residual
+    if job.matrices or job.shrinks:
         congruence(x, transposed(work.whitener), work.multiplier, work.spare, size, UPPER_LEFT)
+        work.multiplier_mean = trace(x, size) / size
+    if job.matrices:
         set_coefficients(job, work, x)
     for i in range(0 if job.matrices else size):
         for j in range(size):
-            x[i, j] = work.multiplier[i, j] * (2.0 if j < i else 1.0 if j == i else 0.0)
+            work.factor[i, j] = work.multiplier[i, j] * (2.0 if j < i else 1.0 if j == i else 0.0)
 
 
 @jit
 def _read_terms(job: Job, work: Work) -> None:
-    """Also finds the equations' scales: the trace's, which heavy tails make tiny, and λ's."""
-    arrays = job.form_gradient, job.weights, job.slopes, job.pulls, job.pull_slopes
-    level = bend = mass = spread = splat(0.0)
+    """Also finds the equations' scales: the trace's, which heavy tails make tiny, λ's and κ's."""
+    arrays = job.form_gradient, job.weights, job.slopes, job.pulls, job.pull_slopes, job.tail_slopes
+    level = bend = mass = total = spread = link = square = splat(0.0)
     for group in range(job.padded_groups):
         present, terms = share_of(job, work, group) > 0.0, corner(work.terms, 0, group)
         q = read_number(job, job.forms, work.block, group)
-        for row in range(TERMS):
+        for row in range(TRACE):
             terms[row, 0] = where(present, read_number(job, arrays[row], work.block, group), 0.0)
-        level, bend = level + terms[_WEIGHT, 0] * q, bend + terms[_SLOPE, 0] * q * q
-        mass, spread = mass + abs(terms[_PULL, 0]), spread + abs(terms[_PULL, 0]) * q
-        work.pull_mass += terms[_PULL, 0]
+        w, v, r = terms[WEIGHT, 0], terms[PULL, 0], terms[TAIL_SLOPE, 0]
+        level, bend, link = level + w * q, bend + terms[SLOPE, 0] * q * q, link + r * q
+        mass, total, spread = mass + abs(v), total + v, spread + abs(v) * q
+        if job.estimates_nu:
+            square += where(present, r * r / w, 0.0)
     level, mass = over_samples(job, level), over_samples(job, mass)
-    work.normalizer, work.pull_mass = job.size / level, over_samples(job, work.pull_mass)
+    work.normalizer, work.pull_mass = job.size / level, over_samples(job, total)
     work.boost = level / (level + over_samples(job, bend)) if job.fixes_scale else splat(0.0)
     work.reach, work.pull_size = sqrt(over_samples(job, spread) * mass / job.size), mass
+    work.tail_link = over_samples(job, link)
+    work.tail_reach = job.c * sqrt(job.p * over_samples(job, square))
+
+
+@jit
+def _location_residual(job: Job, work: Work) -> Lanes:
+    """Turn Σ c·e·z in ``shift`` into λ's step, and return the square of its size."""
+    size, shift, mixed, square = job.size, work.shift, work.scales, splat(0.0)
+    for j in range(size if job.shrinks else 0):
+        mixed[j] = work.multiplier_mean * work.mean_pull[j] + work.mean_precision * shift[j]
+    for j in range(size):
+        coupling = dot(corner(work.multiplier, j, 0), work.mean_pull, size) + shift[j]
+        if job.shrinks:
+            coupling += work.shrinkage * (dot(corner(work.gram, j, 0), mixed, size) - coupling)
+        own = work.pull_mass * work.multiplier_shift[j]
+        shift[j] = (work.target_shift[j] - own - 2.0 * coupling) / work.pull_size
+        square += shift[j] * shift[j] * work.reach * work.reach
+    return square
 
 
 @jit
@@ -84,17 +107,21 @@ def _step(job: Job, work: Work) -> None:
     for i in range(size):
         for j in range(i + 1):
             x[i, j] = work.target[i, j] - multiplier[i, j] - x[i, j]
-    mean, square = trace(x, size) / size, splat(0.0)
+    mean, tail = trace(x, size) / size, splat(0.0)
+    if job.estimates_nu:
+        # κ and the trace are so closely linked that they step together.
+        lead = work.boost * work.tail_link / job.c
+        slope = work.tail_target + work.numbers[TAIL] + work.tail_curvature * work.tail_multiplier
+        tail = -(slope + lead * mean) / (work.tail_curvature + lead * work.tail_link / job.p)
+        work.tail = tail * work.tail_reach
+    square, rise = work.tail * work.tail, work.boost * (mean + tail * work.tail_link / job.p)
     for i in range(size):
         x[i, i] -= mean
-        square += dot(corner(x, i, 0), corner(x, i, 0), i + 1)
-        x[i, i] += work.boost * mean
+        square += dot(corner(x, i, 0), corner(x, i, 0), 0 if i % job.c else i + 1)
+        x[i, i] += rise
     square += mean * mean * (size if job.fixes_scale else 0)
-    for j in range(size if job.locates else 0):
-        coupling = dot(corner(multiplier, j, 0), work.mean_pull, size) + shift[j]
-        own = work.pull_mass * work.multiplier_shift[j]
-        shift[j] = (work.target_shift[j] - own - 2.0 * coupling) / work.pull_size
-        square += shift[j] * shift[j] * work.reach * work.reach
+    if job.locates:
+        square += _location_residual(job, work)
     # Until the first sweep, the forms' cotangents are missing from the right-hand side.
     first = 1 if job.form_gradient.address else 0
     ratio, error = secant(job, work)[1] * work.length, sqrt(square)
@@ -115,19 +142,29 @@ def _step(job: Job, work: Work) -> None:
             multiplier[i, j] += where(going, work.length * x[i, j], 0.0)
     for j in range(size if job.locates else 0):
         work.multiplier_shift[j] += where(going, work.length * shift[j], 0.0)
-    mirror(multiplier, size)
+    work.tail_multiplier += where(going, work.length * tail, 0.0)
+    make_hermitian(job, multiplier)
     work.steps += 1
     _aim(job, work)
 
 
 def begin_adjoint(job: Job, work: Work, own: Work, block: int, unused: int) -> int:
-    size, inverse, target = job.size, work.factor, work.target
+    size, inverse, target, numbers = job.size, work.factor, work.target, work.numbers
     open_block(job, work, block)
-    work.best, work.stalls, work.target_size, work.pull_mass = math.inf, 0.0, 0.0, 0.0
+    work.best, work.stalls, work.target_size, work.tail_multiplier = math.inf, 0.0, 0.0, 0.0
+    read(job, job.parameters, block, 0, numbers, 1, 3)
+    work.shrinkage, work.tail_target, work.tail_curvature = numbers[0], numbers[1], numbers[2]
+    numbers[TAIL] = work.multiplier_mean = work.mean_precision = 0.0
     _read_terms(job, work)
     read_matrix(job, job.given_whitener, block, work.whitener)
     set_identity(inverse, size)
     solve_lower(work.whitener, inverse, size)
+    if job.shrinks:
+        columns = transposed(inverse)
+        multiply(work.gram, columns, columns, size, size, size, UPPER_LEFT | UPPER_RIGHT)
+        for i in range(size):
+            row = corner(work.whitener, i, 0)
+            work.mean_precision += dot(row, row, size) / size
     read_matrix(job, job.scatter, block, target)
     for i in range(size):
         for j in range(i + 1):
@@ -148,11 +185,26 @@ def begin_adjoint(job: Job, work: Work, own: Work, block: int, unused: int) -> i
     return 0
 
 
+@jit
+def _as_gradient(job: Job, work: Work, x: Grid, mean: Lanes) -> None:
+    """Shrink a matrix in the data's units, and lay out its even rows for writing."""
+    for i in range(job.size if job.shrinks else 0):
+        for j in range(job.size):
+            x[i, j] *= 1.0 - work.shrinkage
+        x[i, i] += work.shrinkage * mean
+    conjugate_rows(job, x)
+
+
 def advance_adjoint(job: Job, work: Work, own: Work, unused: int, also_unused: int) -> int:
-    """Returns whether another sweep is needed. The report is 1 where the solve did not end."""
-    size = job.size
+    """Returns whether another sweep is needed."""
+    size, numbers = job.size, work.numbers
     if work.phase == EMIT:
-        write_number(job, job.report, work.block, 0, work.going)
+        numbers[0], numbers[1], numbers[2] = (
+            work.going,
+            work.shrinkage_gradient,
+            work.tail_multiplier,
+        )
+        write(job, job.report, work.block, 0, numbers, 1, 3)
         return 0
     collect(job, work, True)
     if work.phase == LOCATE:
@@ -160,6 +212,10 @@ def advance_adjoint(job: Job, work: Work, own: Work, unused: int, also_unused: i
             work.mean_pull[j] = work.shift[j]
         work.phase = STEP
         return 1
+    if job.shrinks:
+        through_forms = work.mean_precision * numbers[POWER] - trace(work.residual, size) / job.c
+        work.shrinkage_gradient = numbers[MASS] + through_forms
+        shrink_sum(job, work)
     _step(job, work)
     if work.steps > job.max_iter or not some(work.going > 0.0):
         work.phase = EMIT
@@ -167,47 +223,6 @@ def advance_adjoint(job: Job, work: Work, own: Work, unused: int, also_unused: i
             columns = transposed(work.whitener)
             multiply(work.target, columns, columns, size, size, size, LOWER_OUT | UPPER_LEFT)
             mirror(work.target, size)
-            conjugate_rows(job, work.target)
-            conjugate_rows(job, work.residual)
+            _as_gradient(job, work, work.target, work.mean_precision)
+            _as_gradient(job, work, work.residual, work.multiplier_mean)
     return 1
-
-
-@jit
-def _emit(job: Job, work: Work, own: Work, first: int, count: int) -> None:
-    """Write a tile's gradients, given its w in ``tile_pulls`` and its c·e in ``tile_weights``."""
-    size, out = job.size, own.weighted
-    if not job.matrices:
-        z = corner(work.samples, first, 0) if job.resident else own.samples
-        y = own.centred
-        multiply(y, z, work.multiplier, count, size, size, 0)
-        for g in range(count):
-            w, e, v = own.tile_pulls[g], own.tile_weights[g], work.terms[_PULL, first + g]
-            for j in range(size):
-                y[g, j] = 2.0 * (w * y[g, j] + e * z[g, j]) + v * work.multiplier_shift[j]
-        multiply(out, y, transposed(work.whitener), count, size, size, UPPER_RIGHT)
-    rows, c = job.p if job.matrices else 1, job.c
-    for g in range(min(count, job.groups - first)):
-        w, e, row = own.tile_pulls[g], own.tile_weights[g], corner(out, g, 0)
-        if job.matrices:
-            row = own.sum
-            for i in range(rows):
-                for j in range(size):
-                    row[i, j] = w * work.residual[c * i, j] + e * work.target[c * i, j]
-        write(job, job.gradient, work.block, first + g, row, rows, size)
-
-
-def weigh_adjoint(job: Job, work: Work, own: Work, first: int, count: int) -> int:
-    """From a tile's a and b to its c·e. The last sweep writes the gradients, and sums nothing."""
-    terms = corner(work.terms, 0, first)
-    for g in range(count):
-        a = own.tile_forms[g] * work.normalizer
-        b = own.tile_traces[g] if job.locates else splat(0.0)
-        e = job.c * (terms[_COTANGENT, g] + terms[_SLOPE, g] * a + terms[_PULL_SLOPE, g] * b)
-        own.tile_weights[g] = e
-        own.tile_pulls[g] = e if work.phase == STEP else terms[_WEIGHT, g] * work.normalizer
-        if work.phase == EMIT:
-            write_number(job, job.weight_gradient, work.block, first + g, a)
-            write_number(job, job.pull_gradient, work.block, first + g, b)
-    if work.phase == EMIT and job.gradient.address:
-        _emit(job, work, own, first, count)
-    return 0 if work.phase == EMIT else 1

@@ -7,7 +7,6 @@ from .algebra import (
     LOWER_OUT,
     LOWER_RIGHT,
     dot,
-    mirror,
     multiply,
     scale_lower,
     set_identity,
@@ -16,7 +15,7 @@ from .algebra import (
 from .lanes import Lanes, Mask, jit, splat, where
 from .memory import corner, transposed
 from .special import exp
-from .transfer import over_samples, share_of, write, write_matrix, write_number
+from .transfer import make_hermitian, over_samples, share_of, write, write_matrix, write_number
 from .weights import unit_determinant, weight
 
 _REPORTED = len(REPORT)
@@ -51,17 +50,12 @@ def finish_fit(job: Job, work: Work, own: Work, unused: int, also_unused: int) -
     set_identity(factor, size)
     solve_lower(whitener, factor, size)
     multiply(scatter, factor, factor, size, size, size, LOWER_OUT | LOWER_LEFT | LOWER_RIGHT)
-    mirror(scatter, size)
+    make_hermitian(job, scatter)
     condition, columns = splat(0.0), transposed(whitener)
     for i in range(0, size, job.c):
         variance, column = scatter[i, i], corner(columns, i, i)
         condition += variance * dot(column, column, size - i)
         plain &= (variance > job.least_variance) & (variance < job.largest_variance)
-    # The two halves of a real form round differently, and the result must be exactly Hermitian.
-    for i in range(0, size if job.c == 2 else 0, 2):
-        scatter[i, i + 1] = 0.0
-        for j in range(0, i, 2):
-            scatter[j, i + 1] = -scatter[i, j + 1]
     plain &= condition < job.largest_condition
 
     numbers, block = work.numbers, work.block

@@ -13,7 +13,6 @@ from ..records import (
     LOCATE,
     LOGDET,
     MASS,
-    POWER,
     PULL_MASS,
     PULL_SQUARE,
     START,
@@ -23,7 +22,6 @@ from ..records import (
 )
 from .algebra import (
     LOWER_OUT,
-    LOWER_RIGHT,
     UPPER_LEFT,
     add_unwhitened,
     cholesky,
@@ -36,7 +34,7 @@ from .algebra import (
 from .lanes import Lanes, at_least, at_most, jit, some, sqrt, where
 from .memory import call, transposed
 from .special import exp, log
-from .sums import collect, open_block, secant, set_coefficients
+from .sums import collect, open_block, secant, set_coefficients, shrink_sum
 from .transfer import complete_rows, read, read_matrix
 from .weights import unit_determinant
 
@@ -66,16 +64,6 @@ def begin_fit(job: Job, work: Work, own: Work, block: int, unused: int) -> int:
         set_coefficients(job, work, work.whitener)
     work.phase = LOCATE if job.locates else START
     return 0
-
-
-@jit
-def _shrink(job: Job, work: Work) -> None:
-    size, x, target = job.size, work.residual, work.spare
-    multiply(target, work.whitener, work.whitener, size, size, size, LOWER_OUT | LOWER_RIGHT)
-    power = work.numbers[POWER] / job.p
-    for i in range(size):
-        for j in range(i + 1):
-            x[i, j] += work.shrinkage * (power * target[i, j] - x[i, j])
 
 
 def start_fit(job: Job, work: Work, own: Work, unused: int, also_unused: int) -> int:
@@ -178,7 +166,7 @@ def advance_fit(job: Job, work: Work, own: Work, unused: int, also_unused: int) 
         work.phase = START
         return 1
     if job.shrinks:
-        _shrink(job, work)
+        shrink_sum(job, work)
     call(job.step_fit if work.phase == STEP else job.start_fit, job, work, work, 0, 0)
     # Rounding would lead the real form of a complex matrix away from being one.
     complete_rows(job, whitener)

@@ -11,7 +11,18 @@ from typing import Any
 
 import numba
 
-from . import adjoint, driver, finish, fit, matrices, screens, unknowns, vectors, weights
+from . import (
+    adjoint,
+    adjoint_weights,
+    driver,
+    finish,
+    fit,
+    matrices,
+    screens,
+    unknowns,
+    vectors,
+    weights,
+)
 from .memory import INT, JOB, WORK
 
 _PIECES: tuple[Any, ...] = (
@@ -30,7 +41,7 @@ _PIECES: tuple[Any, ...] = (
     vectors.sweep_vectors,
     adjoint.begin_adjoint,
     adjoint.advance_adjoint,
-    adjoint.weigh_adjoint,
+    adjoint_weights.weigh_adjoint,
 )
 
 

@@ -2,8 +2,8 @@
 
 import math
 
-from ..records import TALLIES, Job, Work
-from .algebra import LOWER_LEFT, congruence, mirror
+from ..records import POWER, TALLIES, Job, Work
+from .algebra import LOWER_LEFT, LOWER_OUT, LOWER_RIGHT, congruence, mirror, multiply
 from .lanes import Lanes, at_least, jit, lane_max, splat, where
 from .memory import Grid, corner
 from .transfer import drain, is_real, over_samples, read_number
@@ -14,7 +14,7 @@ def open_block(job: Job, work: Work, block: int) -> Lanes:
     """Begin these problems. Returns how many of their samples have a positive weight."""
     work.block, work.steps, work.loaded, work.skewed = block, 0, 0, 0
     work.going, work.iterations, work.error = 1.0, 0.0, math.nan
-    work.largest_share = 1 / job.count
+    work.largest_share, work.tail, work.previous_tail = 1 / job.count, 0.0, 0.0
     if not job.sample_weight.address:
         return splat(job.count)
     mass = usable = largest = splat(0.0)
@@ -69,11 +69,23 @@ def collect(job: Job, work: Work, whiten: bool) -> None:
 
 
 @jit
+def shrink_sum(job: Job, work: Work) -> None:
+    """Shrink what ``collect`` left, toward the identity as the frame sees it."""
+    size, x, target = job.size, work.residual, work.spare
+    multiply(target, work.whitener, work.whitener, size, size, size, LOWER_OUT | LOWER_RIGHT)
+    power = work.numbers[POWER] / job.p
+    for i in range(size):
+        for j in range(i + 1):
+            x[i, j] += work.shrinkage * (power * target[i, j] - x[i, j])
+
+
+@jit
 def secant(job: Job, work: Work) -> tuple[Lanes, Lanes]:
     """The square of the residual's norm, and Barzilai and Borwein's ratio of the next step's
-    length to the last. ``residual`` and ``shift`` become the previous ones.
+    length to the last. ``residual``, ``shift`` and ``tail`` become the previous ones.
     """
-    square = overlap = fall = splat(0.0)
+    change, work.previous_tail = work.previous_tail - work.tail, work.tail
+    square, overlap, fall = work.tail * work.tail, (change + work.tail) * change, change * change
     for i in range(0, job.size, job.c):
         for j in range(i + 1):
             new, old, copies = work.residual[i, j], work.previous[i, j], 2.0 if j < i else 1.0

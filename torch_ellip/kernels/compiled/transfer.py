@@ -1,6 +1,7 @@
 """Between the callers' arrays, in any layout and precision, and grids of lanes."""
 
 from ..records import LANE_BYTES, WIDTH, Job, Strided, Work
+from .algebra import mirror
 from .lanes import Lanes, counting_from, inline, jit, lane_sum, splat, where
 from .memory import (
     Grid,
@@ -16,6 +17,9 @@ from .memory import (
     scatter_single,
     scatter_singles,
 )
+
+
+_SHORT_STREAM = 1024
 
 
 @inline
@@ -56,19 +60,21 @@ def read(
     address, step, last = _place(job, array, block, group)
     single, pairs, column = array.single, array.complex, array.column
     part = 4 if single else 8
+    # The hardware does not foresee eight short streams, so each asks for its next group.
+    ahead = WIDTH * step if (rows if rows else job.p) * columns <= _SHORT_STREAM else 0
     runs = (columns - WIDTH + 1) * (column == part << pairs)
     for i in range(rows if rows else job.p):
-        # The hardware does not foresee eight short streams, so each asks for its next group.
         length, j = columns if rows else job.c * i + 1, 0
         while j < min(length, runs):
-            prefetch(address + j * part + WIDTH * step, step)
+            if ahead:
+                prefetch(address + j * part + ahead, step)
             if single:
                 gather_singles(address + j * part, step, last, corner(into, 0, j))
             else:
                 gather_doubles(address + j * part, step, last, corner(into, 0, j))
             j += WIDTH
-        if j < length:
-            prefetch(address + j * part + WIDTH * step, step)
+        if ahead and j < length:
+            prefetch(address + j * part + ahead, step)
         for k in range(j, length):
             place = address + (k >> pairs) * column + (k & pairs) * part
             into[k] = gather(array, place, step, last)
@@ -119,6 +125,19 @@ def complete_rows(job: Job, x: Grid) -> None:
     for i in range(0, job.size if job.c == 2 else 0, 2):
         for j in range(0, job.size, 2):
             x[i + 1, j], x[i + 1, j + 1] = -x[i, j + 1], x[i, j]
+
+
+@jit
+def make_hermitian(job: Job, x: Grid) -> None:
+    """Fill in an exactly Hermitian matrix from the lower part of its even rows.
+
+    Rounding leads a real form away from being one, and a congruence would amplify the difference.
+    """
+    for i in range(0, job.size if job.c == 2 else 0, 2):
+        x[i, i + 1] = 0.0
+        for j in range(0, i + 1, 2):
+            x[i + 1, j], x[i + 1, j + 1] = -x[i, j + 1], x[i, j]
+    mirror(x, job.size)
 
 
 @jit

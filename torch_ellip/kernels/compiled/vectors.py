@@ -55,7 +55,7 @@ def sweep_vectors(job: Job, work: Work, own: Work, start: int, stop: int) -> int
             other = own.whitened
             multiply(other, tile, work.factor, count, size, size, LOWER_RIGHT)
             for g in range(count if pulled else 0):
-                own.tile_traces[g] = dot(corner(tile, g, 0), work.multiplier_shift, size)
+                own.tile_pulls[g] = dot(corner(tile, g, 0), work.multiplier_shift, size)
         _row_products(tile, other, own.tile_forms, count, size)
         if not call(job.weigh, job, work, own, first, count):
             continue

@@ -1,0 +1,70 @@
+"""The adjoint's work on each tile of samples: their cotangents, and at last their gradients."""
+
+from ..records import EMIT, FREE, MASS, POWER, STEP, TAIL, TERMS, Job, Work
+from .algebra import UPPER_RIGHT, multiply
+from .lanes import jit, splat
+from .memory import Grid, corner, transposed
+from .transfer import write, write_number
+
+# The rows of ``work.terms``. All but the last come from the caller.
+COTANGENT, WEIGHT, SLOPE, PULL, PULL_SLOPE, TAIL_SLOPE, TRACE = range(TERMS)
+
+
+@jit
+def _vector_gradients(job: Job, work: Work, own: Work, first: int, count: int) -> Grid:
+    size, y, stretched, amount = job.size, own.centred, own.whitened, work.shrinkage
+    z = corner(work.samples, first, 0) if job.resident else own.samples
+    multiply(y, z, work.multiplier, count, size, size, 0)
+    multiply(stretched, z, work.gram, count if job.shrinks else 0, size, size, 0)
+    for g in range(count):
+        w, e, v = 2.0 * own.tile_pulls[g], 2.0 * own.tile_weights[g], work.terms[PULL, first + g]
+        along = amount * (w * work.multiplier_mean + e * work.mean_precision)
+        w, e = w * (1.0 - amount), e * (1.0 - amount)
+        for j in range(size):
+            y[g, j] = w * y[g, j] + e * z[g, j] + v * work.multiplier_shift[j]
+        for j in range(size if job.shrinks else 0):
+            y[g, j] += along * stretched[g, j]
+    multiply(own.weighted, y, transposed(work.whitener), count, size, size, UPPER_RIGHT)
+    return own.weighted
+
+
+@jit
+def _emit(job: Job, work: Work, own: Work, first: int, count: int) -> None:
+    """Write a tile's gradients, given its w in ``tile_pulls`` and its c·e in ``tile_weights``."""
+    size, c, rows = job.size, job.c, job.p if job.matrices else 1
+    out = own.sum if job.matrices else _vector_gradients(job, work, own, first, count)
+    for g in range(min(count, job.groups - first)):
+        w, e = own.tile_pulls[g], own.tile_weights[g]
+        for i in range(rows if job.matrices else 0):
+            for j in range(size):
+                out[i, j] = w * work.residual[c * i, j] + e * work.target[c * i, j]
+        source = out if job.matrices else corner(out, g, 0)
+        write(job, job.gradient, work.block, first + g, source, rows, size)
+
+
+def weigh_adjoint(job: Job, work: Work, own: Work, first: int, count: int) -> int:
+    """From a tile's a and b to its c·e. The last sweep writes the gradients, and sums nothing."""
+    terms, summing = corner(work.terms, 0, first), work.phase == STEP
+    for g in range(count if job.shrinks else 0):
+        if not work.loaded:
+            terms[TRACE, g] = own.tile_traces[g]
+        rate = terms[TRACE, g] * work.multiplier_mean - own.tile_forms[g]
+        own.tile_forms[g] += work.shrinkage * rate
+        if summing:
+            own.tallies[MASS] += terms[WEIGHT, g] * work.normalizer * rate
+    for g in range(count):
+        a = own.tile_forms[g] * work.normalizer
+        b = own.tile_pulls[g] if job.locates else splat(0.0)
+        e = terms[COTANGENT, g] + terms[SLOPE, g] * a + terms[PULL_SLOPE, g] * b
+        e = own.tile_weights[g] = job.c * (e - terms[TAIL_SLOPE, g] * work.tail_multiplier)
+        own.tile_pulls[g] = e if summing else terms[WEIGHT, g] * work.normalizer
+        if summing and job.shrinks:
+            own.tallies[POWER] += e * terms[TRACE, g]
+        if summing and job.estimates_nu:
+            own.tallies[TAIL] += terms[TAIL_SLOPE, g] * (a + b if job.locates == FREE else a)
+        if work.phase == EMIT:
+            write_number(job, job.weight_gradient, work.block, first + g, a)
+            write_number(job, job.pull_gradient, work.block, first + g, b)
+    if work.phase == EMIT and job.gradient.address:
+        _emit(job, work, own, first, count)
+    return 0 if work.phase == EMIT else 1
