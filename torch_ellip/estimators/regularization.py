@@ -33,13 +33,12 @@ def chosen_floor(samples: Samples, forms: Tensor) -> Tensor:
     reach = samples.mean(relative.clamp_min(1).log()) + _HEADROOM
     steps = torch.linspace(0, 1, _CANDIDATES, dtype=forms.dtype, device=forms.device)
     log_floors = steps.view(-1, 1, 1) * reach
-
-    def moments(part: Tensor) -> Tensor:
-        weight = (part + log_floors.exp()).reciprocal()
-        influence = part * weight
-        return torch.stack([weight, influence, weight * influence, influence * influence])
-
-    weight, influence, product, square = samples.mean(relative, moments)
+    floors = log_floors.exp()
+    # With w = 1/(q + ε), the means of q·w, q·w² and (q·w)² follow from those of w and w².
+    weight = samples.mean(relative, lambda part: (part + floors).reciprocal_())
+    second = samples.mean(relative, lambda part: (part + floors).pow(-2))
+    influence, product = 1 - floors * weight, weight - floors * second
+    square = influence - floors * product
     # The sandwich variances of the two M-estimators.
     location = product / (weight - 2 / d * product).clamp_min(1e-6 * weight).square()
     shape = square / (influence - 2 / (d + 2) * square).square()

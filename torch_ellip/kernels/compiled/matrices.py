@@ -5,7 +5,7 @@ from .lanes import Lanes, Mask, jit, some, splat, where
 from .memory import Grid, call, corner, every
 from .screens import is_sound
 from .special import log
-from .transfer import read, share_of
+from .transfer import gather, place_of, read, share_of
 
 
 @jit
@@ -32,20 +32,27 @@ def _log_determinant(job: Job, own: Work) -> Lanes:
 
 
 @jit
-def _load_products(job: Job, work: Work, own: Work, group: int, packed: Grid) -> None:
+def _load_products(job: Job, work: Work, own: Work, first: int, count: int, tile: Grid) -> None:
     """For a few channels, a vector's outer product is the cheaper thing to sweep."""
-    x, entry, present = own.scales, 0, share_of(job, work, group) > 0.0
-    read(job, job.data, work.block, group, x, 1, job.size)
-    for j in range(job.size):
-        x[j] = where(present, x[j], 0.0) - work.location[j]
-    for i in range(0, job.size, job.c):
-        for j in range(0, i + 1, job.c):
-            packed[entry + j] = x[i] * x[j]
-            if job.c == 2:
-                packed[entry + j] += x[i + 1] * x[j + 1]
-                if j < i:
-                    packed[entry + j + 1] = x[i + 1] * x[j] - x[i] * x[j + 1]
-        entry += i + 1
+    data, c = job.data, job.c
+    part, x = 4 if data.single else 8, own.scales
+    for g in range(count):
+        address, step, last = place_of(job, data, work.block, first + g)
+        present, packed = share_of(job, work, first + g) > 0.0, corner(tile, g, 0)
+        for i in range(job.p):
+            for k in range(c):
+                value = gather(data, address + i * data.column + k * part, step, last)
+                x[c * i + k] = where(present, value, 0.0) - work.location[c * i + k]
+        entry = 0
+        for i in range(0, job.size, c):
+            real, imaginary = x[i], x[i + 1] if c == 2 else splat(0.0)
+            for j in range(0, i, c):
+                u, v = x[j], x[j + 1] if c == 2 else splat(0.0)
+                packed[entry + j] = real * u + imaginary * v
+                if c == 2:
+                    packed[entry + j + 1] = imaginary * u - real * v
+            packed[entry + i] = real * real + imaginary * imaginary
+            entry += i + 1
 
 
 @jit
@@ -73,11 +80,11 @@ def sweep_matrices(job: Job, work: Work, own: Work, start: int, stop: int) -> in
     for first in range(start, stop, job.tile):
         count = min(job.tile, stop - first)
         tile = corner(work.samples, first, 0) if job.resident else own.samples
-        for g in range(0 if job.resident and work.loaded else count):
-            if job.outer:
-                _load_products(job, work, own, first + g, corner(tile, g, 0))
-            else:
-                _load(job, work, own, first + g, corner(tile, g, 0))
+        fresh = 0 if job.resident and work.loaded else count
+        if job.outer:
+            _load_products(job, work, own, first, fresh, tile)
+        for g in range(0 if job.outer else fresh):
+            _load(job, work, own, first + g, corner(tile, g, 0))
         forms, weights = own.tile_forms, own.tile_weights
         for g in range(0, count, TILE):
             a = b = c = d = splat(0.0)

@@ -18,12 +18,11 @@ from .memory import (
     scatter_singles,
 )
 
-
 _SHORT_STREAM = 1024
 
 
 @inline
-def _place(job: Job, array: Strided, block: int, group: int) -> tuple[int, int, int]:
+def place_of(job: Job, array: Strided, block: int, group: int) -> tuple[int, int, int]:
     """The first lane's address, the step to the next lane's, and the last lane that is real."""
     problem = block * job.together
     sample = min(group * (WIDTH // job.together), job.count - 1)
@@ -57,7 +56,7 @@ def read(
 
     An array with no axis of samples gives each problem's own values.
     """
-    address, step, last = _place(job, array, block, group)
+    address, step, last = place_of(job, array, block, group)
     single, pairs, column = array.single, array.complex, array.column
     part = 4 if single else 8
     # The hardware does not foresee eight short streams, so each asks for its next group.
@@ -87,7 +86,7 @@ def write(
     job: Job, array: Strided, block: int, group: int, source: Grid, rows: int, columns: int
 ) -> None:
     """The reverse of ``read``. It does nothing for an absent array, or a group of padding."""
-    address, step, last = _place(job, array, block, group)
+    address, step, last = place_of(job, array, block, group)
     single, pairs, column = array.single, array.complex, array.column
     part = 4 if single else 8
     whole = columns - columns % WIDTH if column == part << pairs else 0
@@ -108,14 +107,14 @@ def read_number(job: Job, array: Strided, block: int, group: int) -> Lanes:
     """One real number for each sample; 0 from an absent array."""
     if not array.address:
         return splat(0.0)
-    address, step, last = _place(job, array, block, group)
+    address, step, last = place_of(job, array, block, group)
     return gather(array, address, step, last)
 
 
 @inline
 def write_number(job: Job, array: Strided, block: int, group: int, x: Lanes) -> None:
     if array.address and group < job.groups:
-        address, step, last = _place(job, array, block, group)
+        address, step, last = place_of(job, array, block, group)
         scatter(array, address, step, last, x)
 
 
