@@ -161,3 +161,14 @@ def test_real_eeg_and_radar():
         assert_same_scatter(fit.center, balance, 1e-2)
         wishart = te.fit_wishart(S, None).distribution()
         assert fit.distribution().log_prob(S).mean() > wishart.log_prob(S).mean()
+
+
+@pytest.mark.parametrize("unit", [1e-305, 1e300])
+def test_weights_have_no_unit(unit):
+    S, weights = matrices(12, 4), torch.rand(12, dtype=F64) + 0.5
+    found, expected = (
+        te.fit_wishart(S, 10, STUDENT, sample_weight=x, shrinkage="auto")
+        for x in (weights * unit, weights)
+    )
+    for name in ("center", "count", "shrinkage"):
+        assert_close(getattr(found, name), getattr(expected, name), 1e-9)

@@ -191,3 +191,10 @@ def test_function_transforms_are_refused_by_name(transform):
     ):
         with pytest.raises(te.InputError, match="leading dimensions"):
             transform(lambda x, fit=fit: fit(x).sum())(S)
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit.script")
+def test_forward_mode_is_refused_by_name():
+    S, forward = matrices(9, 3), torch.autograd.forward_ad
+    with forward.dual_level(), pytest.raises(te.InputError, match="forward mode"):
+        te.fit_wishart(forward.make_dual(S, S), 10)

@@ -187,3 +187,10 @@ def test_a_matrix_that_is_not_finite_is_named(layer, value):
     x[2, 3, 3] = value
     with pytest.raises(te.InputError, match=r"input\[2\] holds NaN"):
         layer(x)
+
+
+@pytest.mark.parametrize(("shape", "location"), [((3, 4), "joint"), ((3, 3), 0)])
+def test_tylers_covariance_where_the_times_barely_determine_it(shape, location):
+    """The least shrinkage leaves these equations too flat to solve."""
+    covariance = nn.Covariance(te.Tyler(), location=location)(torch.randn(shape))
+    assert torch.linalg.eigvalsh(covariance).min() > 0

@@ -118,3 +118,11 @@ def test_masking_flags_each_fault_and_returns_the_rest(method, dtype):
 def test_a_result_beyond_the_dtype_is_refused():
     with pytest.raises(te.InputError, match="overflows"):
         te.fit_elliptical(vectors(20, 3, dtype=torch.float32) * 1e25, STUDENT)
+
+
+@pytest.mark.parametrize("family", [te.Gaussian(), STUDENT], ids=str)
+def test_a_lost_problem_reports_no_figures(family):
+    S = matrices(2, 9, 3)
+    S[0, 1] = torch.nan
+    fit = te.fit_wishart(S, 10, family, on_failure="mask")
+    assert fit.residual.isnan().tolist() == fit.count.isnan().tolist() == [True, False]

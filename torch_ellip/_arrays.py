@@ -84,6 +84,21 @@ def load(array: Array, dtype: torch.dtype, device: torch.device) -> Tensor:
     return torch.from_numpy(np.array(array, dtype=NUMPY_DTYPES[dtype], order="C")).to(device)
 
 
+def as_numpy(x: Any) -> Any:
+    """A tensor's memory as an array; anything else as it is.
+
+    ``Tensor.numpy`` would leave the caller's storage unable to be resized.
+    """
+    if not isinstance(x, Tensor):
+        return x
+    plain = (
+        x.detach().resolve_conj().resolve_neg()
+        if x.requires_grad or x.is_conj() or x.is_neg()
+        else x
+    )
+    return np.from_dlpack(plain)
+
+
 def empty(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> Tensor:
     """For a large result. NumPy asks for huge pages, which are several times faster to fault in."""
     if device.type == "cpu" and dtype in NUMPY_DTYPES:

@@ -219,6 +219,39 @@ def test_the_gradient_in_a_shrinkage_of_one_is_finite(dtype):
     assert_paths_agree(lambda: with_gradients(fit, S, weights, one))
 
 
+def test_the_texture_of_a_sample_of_weight_zero_has_its_gradient(dtype):
+    X, weights = vectors(3, 41, 3, dtype=dtype).requires_grad_(), torch.arange(41) % 4
+
+    def call():
+        textures = te.fit_compound_gaussian(X, 0.5, sample_weight=weights).textures
+        return torch.autograd.grad(textures[:, ::4].sum(), X)
+
+    assert_paths_agree(call)
+
+
+@pytest.mark.parametrize("size", [1e-200, 1e200])
+@pytest.mark.parametrize(("make", "fit"), FITS.values(), ids=FITS)
+def test_a_gradient_is_linear_in_the_loss_at_any_size(make, fit, size):
+    data = make(30, 3).requires_grad_()
+    loss = sum(x.sum() for x in outputs(fit(data)))
+    plain, scaled = (torch.autograd.grad(loss * x, data, retain_graph=True)[0] for x in (1, size))
+    assert_close(scaled / size, plain, 1e-9)
+
+
+@pytest.mark.parametrize(("make", "fit"), FITS.values(), ids=FITS)
+def test_the_callers_arrays_stay_theirs(make, fit):
+    data, weights = make(30, 3), torch.ones(30, dtype=F64)
+    fit(data, sample_weight=weights)
+    fit(data, keep_history=True)
+    assert data.untyped_storage().resizable() and weights.untyped_storage().resizable()
+    buffer = data.numpy().copy()
+    losses = [
+        outputs(fit(x, sample_weight=weights.requires_grad_()))[0].sum() for x in (buffer, data)
+    ]
+    buffer[:] = np.nan
+    assert_close(*(torch.autograd.grad(loss, weights)[0] for loss in losses), 1e-12)
+
+
 def test_a_start_is_used():
     X = vectors(5, 40, 3)
     with only_kernels():

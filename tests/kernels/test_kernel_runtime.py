@@ -116,6 +116,11 @@ def test_a_long_fit_returns_to_python_often_and_can_stop_there(shape, monkeypatc
     assert_close(te.fit_elliptical(X, STUDENT).scatter, expected, 1e-12)
 
 
+def test_fits_work_with_numba_turned_off():
+    script = "import torch_ellip as te; print(te.fit_wishart([[[1, 0], [0, 1]]], 4).center.sum())"
+    assert "0.5" in run(["-c", script], NUMBA_DISABLE_JIT="1")
+
+
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="names an x86 processor")
 def test_the_kernels_compiled_without_avx512(tmp_path):
     """Any x86 processor runs this code, which has neither wide vectors nor fused products."""

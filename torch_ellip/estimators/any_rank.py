@@ -9,6 +9,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+# Multiples of the least shrinkage, for matrices that passed through half precision and are
+# indefinite by more than their dtype's rounding, and for equations that it leaves nearly flat.
+ESCALATION = (1.0, 1e2, 1e3, 1e4, 1e7)
+
 
 def least_shrinkage(failed: Tensor, shrinkage: Any, like: Tensor, factor: float = 1.0) -> Any:
     if isinstance(shrinkage, str):

@@ -12,13 +12,10 @@ from ..fitting.settings import Settings
 from ..linalg.basics import diagonal, identity_like, trace
 from ..linalg.factor import unwhiten
 from ..solver.collective import Ranks
-from .any_rank import channel_scales, least_shrinkage, outer
+from .any_rank import ESCALATION, channel_scales, least_shrinkage, outer
 from .fields import Fields
 from .shrinkage import with_chosen_shrinkage
 from .wishart import wishart_request
-
-# Matrices that passed through half precision are indefinite by more than their dtype's rounding.
-_ESCALATION = (1.0, 1e2, 1e3, 1e4, 1e7)
 
 
 class Center(NamedTuple):
@@ -70,9 +67,9 @@ def robust_center(
     shapes = ranks.sum((diagonal(fixed) / trace(fixed).unsqueeze(-1)).nan_to_num(0, 0, 0).sum(-2))
     scales = channel_scales(shapes / shapes.sum(-1, keepdim=True), failed, shrinkage)
     standard, amount = matrices / outer(scales).unsqueeze(-3), shrinkage
-    for factor in _ESCALATION:
+    for factor in ESCALATION:
         amount = least_shrinkage(failed, amount, matrices, factor)
-        on_failure = "raise" if factor == _ESCALATION[-1] else "mask"
+        on_failure = "raise" if factor == ESCALATION[-1] else "mask"
         center, whitener, failed = attempt(standard, on_failure, amount)
         if not failed.any():
             break

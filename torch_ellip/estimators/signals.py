@@ -13,7 +13,7 @@ from ..fitting.failures import Status
 from ..fitting.samples import VectorSamples
 from ..fitting.settings import Settings
 from ..linalg.basics import exactly_centred, hermitian, real_product, shrink, trace
-from .any_rank import channel_scales, least_shrinkage, outer
+from .any_rank import ESCALATION, channel_scales, least_shrinkage, outer
 from .compound import compound_fit
 from .elliptical import elliptical_fit
 from .results import EllipticalFit
@@ -40,9 +40,13 @@ def _robust_scatter(
     centred = fixed if location == 0 else exactly_centred(fixed, -2)
     variances = real_product(centred, centred).mean(-2)
     scales = channel_scales(variances, failed, shrinkage)
-    again = fit(
-        samples / scales.unsqueeze(-2), "raise", least_shrinkage(failed, shrinkage, samples)
-    )
+    standard, amount, unsolved = samples / scales.unsqueeze(-2), shrinkage, failed
+    for factor in ESCALATION:
+        amount = least_shrinkage(unsolved, amount, samples, factor)
+        again = fit(standard, "mask", amount)
+        if not (unsolved := again.status == Status.NOT_CONVERGED).any():
+            break
+    again = again if again.converged.all() else fit(standard, "raise", amount)
     scatter = again.scaled_scatter() * outer(scales)
     inflated = trace(scatter.detach()) > _LARGEST_INFLATION * variances.sum(-1)
     inflated &= failed & (found.status <= Status.DEGENERATE)

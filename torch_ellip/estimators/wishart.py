@@ -1,11 +1,13 @@
 """The maximum likelihood centre of elliptical Wishart matrices."""
 
+import math
 from typing import Any
 
 from ..families import DensityGenerator, Gaussian
 from ..families.base import Parameter
 from ..fitting.batch import Request, as_batch
 from ..fitting.engine import eager, fit
+from ..fitting.failures import is_lost
 from ..fitting.samples import MatrixSamples
 from ..fitting.settings import Settings
 from ..fitting.solution import unknown_names
@@ -23,12 +25,14 @@ def wishart_fit(request: Request, settings: Settings) -> WishartFit:
     batch = with_chosen_shrinkage(as_batch(request, settings))
     solution = fit(batch)
     fields, names = Fields(batch, solution), unknown_names(batch)
-    variance = solution.scale_variance
+    variance, count = solution.scale_variance, fields.given(batch.effective_count()).detach()
+    if settings.on_failure == "mask":
+        count = count.masked_fill(fields.shaped(is_lost(solution.verdicts)), math.nan)
     return WishartFit(
         **fields.common(),
         center=fields.shaped(solution.values.scatter),
         n=fields.real(fields.estimated("n")) if "n" in names else fields.given(batch.rows.n),
-        count=fields.given(batch.effective_count()).detach(),
+        count=count,
         estimated=names,
         scale_variance=None if variance is None else fields.real(variance),
     )

@@ -21,6 +21,7 @@ from ..errors import require_choice
 from ..families import Family
 from ..families.base import Parameter, above, require_density, require_family
 from ..solver.collective import Ranks
+from ..solver.implicit import refuse_transforms
 from .arguments import as_bounded, as_guess, as_location, is_auto
 from .samples import Samples
 from .settings import Settings
@@ -93,7 +94,8 @@ class Batch(NamedTuple):
         """Kish's (Σw)²/Σw², as a row."""
         if (weights := self.rows.sample_weight) is None:
             return float(sum(self.counts))
-        shares = weights / self.ranks.sum(weights.sum(-1, keepdim=True)).clamp_min(1e-300)
+        mass = self.ranks.sum(weights.sum(-1, keepdim=True))
+        shares = weights / mass.masked_fill(mass == 0, 1)
         return self.ranks.sum(shares.square().sum(-1, keepdim=True)).clamp_min(1e-100).reciprocal()
 
     def family_with(self, parameters: tuple[Parameter | None, ...]) -> Family:
@@ -152,6 +154,7 @@ def _convert(request: Request, settings: Settings, ranks: Ranks) -> Batch:
     data = as_array(request.data, name)
     shape, dtype, home = tuple(data.shape), result_dtype(data), device_of(data)
     kind.check_shape(shape, name)
+    refuse_transforms(data)
     p, c, count = shape[-1], 1 + dtype.is_complex, shape[-1 - kind.event_dims]
     remedy = f"Is p = {p:,} meant? The last axis of {name} holds the channels."
     device = home if settings.device is None else torch.device(settings.device)

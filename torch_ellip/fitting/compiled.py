@@ -8,7 +8,16 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .._arrays import NUMPY_DTYPES, Array, double_dtype, is_flat, load, split_batch, stored_dtype
+from .._arrays import (
+    NUMPY_DTYPES,
+    Array,
+    as_numpy,
+    double_dtype,
+    is_flat,
+    load,
+    split_batch,
+    stored_dtype,
+)
 from ..families.student import LOG_TAILS
 from ..kernels import fits as kernels
 from ..kernels import formulas, records
@@ -59,28 +68,24 @@ def applies(batch: Batch) -> bool:
     return _is_readable(batch.data) or _entries(batch) <= _LARGEST_CONVERTED
 
 
-def array(x: Any) -> Any:
-    return x.numpy(force=True) if isinstance(x, Tensor) else x
-
-
 def _pieces(batch: Batch) -> Iterator[np.ndarray]:
     data, dims = batch.data, 1 + batch.request.kind.event_dims
     readable = _is_readable(data)
     own = data.shape[: data.ndim - dims] == batch.shape
     if readable and own and len(batch.shape) < 2:
-        yield array(data) if batch.shape else array(data)[None]
+        yield as_numpy(data) if batch.shape else as_numpy(data)[None]
         return
     whole = readable and (len(batch.shape) < 2 or (own and is_flat(data, batch.shape)))
     size = batch.size if whole else max(1, _CONVERTED // _entries(batch))
     for piece in split_batch(data, batch.shape, dims, size):
-        yield array(piece if readable else load(piece, batch.dtype, batch.home))
+        yield as_numpy(piece if readable else load(piece, batch.dtype, batch.home))
 
 
 def columns_of(values: tuple[Any, ...], size: int) -> np.ndarray:
     """Numbers and rows side by side; one row if all are numbers."""
     if set(map(type, values)) == {float}:
         return np.array([values])
-    return np.hstack([np.broadcast_to(array(x), (size, 1)) for x in values])
+    return np.hstack([np.broadcast_to(as_numpy(x), (size, 1)) for x in values])
 
 
 def _parameters(batch: Batch, formula: formulas.Formula) -> np.ndarray:
@@ -143,12 +148,12 @@ def solve(batch: Batch, progress: Listeners) -> tuple[Solution | None, Tensor | 
         return None, None
     formula, rows, names = _formula(batch), batch.rows, unknown_names(batch)
     assert formula is not None
-    location = array(rows.centre if rows.origin is None else rows.origin)
+    location = as_numpy(rows.centre if rows.origin is None else rows.origin)
     given = (
-        array(rows.sample_weight),
+        as_numpy(rows.sample_weight),
         _parameters(batch, formula),
         None if location is None else location[..., 0],
-        array(rows.whitener),
+        as_numpy(rows.whitener),
     )
     outputs, table = _empty_outputs(batch), np.empty((len(records.REPORT), batch.size))
     model = kernels.Model(formula.kind, LOCATES[batch.location], "n" in names, "nu" in names)
@@ -167,7 +172,7 @@ def solve(batch: Batch, progress: Listeners) -> tuple[Solution | None, Tensor | 
     report = dict(zip(records.REPORT, table if names else table[:2]))
     declined = report["iterations"] == 0
     if rows.verdicts is not None:
-        declined |= array(rows.verdicts) > 0
+        declined |= as_numpy(rows.verdicts) > 0
     if rows.n is None:
         log_n = report["n_coordinate"]
         declined |= (log_n <= LOG_N_RANGE[0]) | (log_n >= LOG_N_RANGE[1])

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .._arrays import NUMPY_DTYPES, load, split_batch
+from .._arrays import NUMPY_DTYPES, as_numpy, load, split_batch
 from ..errors import ConvergenceError
 from ..families.base import SMALLEST_FORM
 from ..families.student import LOG_TAILS
@@ -22,7 +22,7 @@ from ..linalg.threads import team
 from ..solver.implicit import UNSOLVED_ADJOINT
 from ..solver.loop import take
 from .batch import Batch
-from .compiled import LOCATES, array, columns_of
+from .compiled import LOCATES, columns_of
 from .solution import Solution, Values, output_weights, unknown_names
 
 # A Newton step longer than this, in the likelihood, shows an estimated ν to rest on a bound.
@@ -93,7 +93,7 @@ def _linearized(weighing: _Weighing, forms: Tensor, cotangent: Any) -> tuple[ker
         along = _slope(weights * free, each)
         equation = free * (0.0 if cotangent is None else cotangent), curvature.where(free, -1)
     terms = forms, weights, slopes, pulls, slopes if pulls is weights else _slope(pulls, q), along
-    return kernels.Terms(*map(array, terms)), equation
+    return kernels.Terms(*map(as_numpy, terms)), equation
 
 
 class _Solved(torch.autograd.Function):
@@ -138,8 +138,8 @@ def _solve_adjoint(ctx: Any, saved: Any, wanted: tuple[bool, ...], *cotangents: 
     share = weighing.share if isinstance(weighing.share, Tensor) else None
     terms, equation = _linearized(weighing, root_forms, tail)
     parameters = columns_of((0.0 if amount is None else amount, *equation), len(data))
-    inputs = kernels.Inputs(*map(array, (data, share, parameters, root_location, root_whitener)))
-    given = kernels.Cotangents(*map(array, (scatter, location, forms)))
+    inputs = kernels.Inputs(*map(as_numpy, (data, share, parameters, root_location, root_whitener)))
+    given = kernels.Cotangents(*map(as_numpy, (scatter, location, forms)))
     results = kernels.Gradients(gradient, *factors)
     model = weighing.family.fixes_scale, LOCATES[weighing.location], amount is not None
     report = kernels.fit_gradient(inputs, terms, given, results, *model, ctx.tolerance, team())
@@ -165,7 +165,8 @@ def tracked_values(batch: Batch, index: Tensor | None, solution: Solution, toler
     dims = 1 + batch.request.kind.event_dims
     (data,) = split_batch(batch.data, batch.shape, dims, batch.size, index)
     data = data.to(batch.dtype) if isinstance(data, Tensor) else load(data, batch.dtype, batch.home)
-    data = data.clone() if data.is_inference() else data
+    # Autograd cannot see a write to a NumPy array, nor save a tensor made in inference mode.
+    data = data.clone() if data.is_inference() or batch.data is not batch.request.data else data
     given, family = rows.sample_weight, batch.family_with(rows.parameters)
     share = 1 / batch.counts[0] if given is None else given / given.sum(-1, keepdim=True)
     tail = None if state.coordinates is None else state.coordinates[:, 1:]

@@ -7,7 +7,6 @@ from typing import ParamSpec, TypeVar
 import torch
 
 from ..linalg.factor import invert_lower
-from ..solver.implicit import refuse_transforms
 from ..solver.loop import Outcome
 from . import compiled
 from .batch import Batch
@@ -82,7 +81,6 @@ def eager(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
             # Some solvers use autograd.
             with torch.inference_mode(False), torch.no_grad():
                 return run(*arguments, **options)
-        refuse_transforms()
         return function(*arguments, **options)
 
     return run

@@ -27,7 +27,7 @@ def closed_form(problem: Problem, frame: Frame, settings: Settings) -> Outcome[E
     assert problem.n is not None
     samples = problem.samples
     frame = frame._replace(whitener=frame.whitener * problem.n.sqrt().view(-1, 1, 1))
-    residual = problem.n.new_zeros(samples.size)
+    residual = 0 * frame.whitener[:, 0, 0].real
     forms = problem.d.expand(samples.size, samples.count)
     history = residual.unsqueeze(-1) if settings.keep_history else None
     ones = torch.ones_like(residual, dtype=torch.long)

@@ -97,7 +97,7 @@ class Work(ctypes.Structure):
         *_fields(StoredLanes, "going iterations error best stalls length flatness"),
         *_fields(StoredLanes, "log_freedom log_tails offset decrement"),
         *_fields(StoredLanes, "stretch slope drift scale_variance scale_coordinate"),
-        *_fields(StoredLanes, "reach target_size boost normalizer pull_mass pull_size"),
+        *_fields(StoredLanes, "unit reach target_size boost normalizer pull_mass pull_size"),
         *_fields(StoredLanes, "multiplier_mean shrinkage_gradient tail previous_tail"),
         *_fields(StoredLanes, "tail_multiplier tail_target tail_curvature tail_link tail_reach"),
         *_fields(c_int64, "block phase steps loaded skewed"),

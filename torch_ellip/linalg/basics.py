@@ -1,12 +1,15 @@
 """Short formulas on batches of real or complex matrices."""
 
 import cmath
+import os
 
 import torch
 from torch import Tensor
 
 # Tests switch this off, to take the paths of a GPU without one.
 _CPU_BRANCHES = True
+# Programs turn Numba off to debug their own code, and the kernels cannot run as Python.
+_NUMBA_COMPILES = os.environ.get("NUMBA_DISABLE_JIT", "0") in ("", "0")
 
 
 def is_traced() -> bool:
@@ -20,7 +23,7 @@ def can_branch(x: Tensor) -> bool:
 
 def can_compile(device: torch.device) -> bool:
     """Whether kernels serve this device."""
-    return _CPU_BRANCHES and device.type == "cpu"
+    return _CPU_BRANCHES and device.type == "cpu" and _NUMBA_COMPILES
 
 
 def all_finite(x: Tensor) -> bool:

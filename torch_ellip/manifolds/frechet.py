@@ -68,7 +68,7 @@ class _Karcher(NamedTuple):
 
 
 def frechet_mean(points: Any, weights: Any, tol: float | None, max_iter: int) -> Tensor:
-    refuse_transforms()
+    refuse_transforms(points)
     points = as_tensor(points, "points")
     require_square(points.shape, "points")
     if points.ndim < 3 or not points.shape[-3]:

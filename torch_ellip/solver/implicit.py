@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd.forward_ad import unpack_dual
 from torch.linalg import vector_norm
 
 from ..errors import ConvergenceError, InputError
@@ -21,11 +22,12 @@ _RESTART = 40
 _MAX_ITER = 4000
 
 
-def refuse_transforms() -> None:
-    if torch._C._are_functorch_transforms_active():
+def refuse_transforms(data: Any) -> None:
+    dual = isinstance(data, Tensor) and unpack_dual(data).tangent is not None
+    if dual or torch._C._are_functorch_transforms_active():
         raise InputError(
-            "An iterative fit cannot run under torch.func. Put a batch in the leading dimensions, "
-            "and take gradients with backward or torch.autograd.grad."
+            "An iterative fit cannot run under torch.func or in forward mode. Put a batch in the "
+            "leading dimensions, and take gradients with backward or torch.autograd.grad."
         )
 
 

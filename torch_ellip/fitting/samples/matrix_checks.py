@@ -3,8 +3,9 @@
 import torch
 from torch import Tensor
 
+from ..._arrays import as_numpy
 from ...kernels import fits as kernels
-from ...linalg.basics import add_identity, all_finite, can_branch, real_entries, trace
+from ...linalg.basics import add_identity, all_finite, can_branch, can_compile, real_entries, trace
 from ...linalg.defects import asymmetry, correlation
 from ...linalg.factor import cholesky, failed
 from ...linalg.threads import team
@@ -24,9 +25,9 @@ def matrix_defects(
     if not matrices.numel() or (tolerance is None and all_finite(matrices)):
         return None
     if tolerance is not None:
-        if can_branch(matrices):
-            sound = kernels.screen(matrices.reshape(-1, p, p).numpy(force=True), tolerance, team())
-            if (sound if hidden is None else sound | hidden.flatten().numpy()).all():
+        if can_branch(matrices) and can_compile(matrices.device):
+            sound = kernels.screen(as_numpy(matrices.reshape(-1, p, p)), tolerance, team())
+            if (sound if hidden is None else sound | as_numpy(hidden.flatten())).all():
                 return None
         unit = correlation(matrices)
         lifted = add_identity(unit, unit.real.new_full((), p * tolerance))

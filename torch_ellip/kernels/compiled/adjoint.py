@@ -15,7 +15,7 @@ the likelihood's curvature in t, e loses κ·r, and t̄ + Σ r·(a + b) + h·κ 
 import math
 
 from ..records import EMIT, LOCATE, MASS, POWER, STEP, TAIL, Job, Work
-from .adjoint_weights import PULL, SLOPE, TAIL_SLOPE, TRACE, WEIGHT
+from .adjoint_weights import COTANGENT, PULL, SLOPE, TAIL_SLOPE, TRACE, WEIGHT
 from .algebra import (
     LOWER_OUT,
     UPPER_LEFT,
@@ -33,6 +33,7 @@ from .memory import Grid, corner, transposed
 from .sums import collect, open_block, secant, set_coefficients, shrink_sum
 from .transfer import (
     conjugate_rows,
+    is_real,
     make_hermitian,
     over_samples,
     read,
@@ -69,8 +70,12 @@ def _read_terms(job: Job, work: Work) -> None:
     for group in range(job.padded_groups):
         present, terms = share_of(job, work, group) > 0.0, corner(work.terms, 0, group)
         q = read_number(job, job.forms, work.block, group)
-        for row in range(TRACE):
+        for row in range(WEIGHT, TRACE):
             terms[row, 0] = where(present, read_number(job, arrays[row], work.block, group), 0.0)
+        # A hidden sample still has a form, as if it were 0.
+        given = read_number(job, job.form_gradient, work.block, group)
+        terms[COTANGENT, 0] = where(is_real(job, group) > 0.0, given, 0.0)
+        work.unit += abs(terms[COTANGENT, 0] * q)
         w, v, r = terms[WEIGHT, 0], terms[PULL, 0], terms[TAIL_SLOPE, 0]
         level, bend, link = level + w * q, bend + terms[SLOPE, 0] * q * q, link + r * q
         mass, total, spread = mass + abs(v), total + v, spread + abs(v) * q
@@ -96,7 +101,7 @@ def _location_residual(job: Job, work: Work) -> Lanes:
             coupling += work.shrinkage * (dot(corner(work.gram, j, 0), mixed, size) - coupling)
         own = work.pull_mass * work.multiplier_shift[j]
         shift[j] = (work.target_shift[j] - own - 2.0 * coupling) / work.pull_size
-        square += shift[j] * shift[j] * work.reach * work.reach
+        square += (shift[j] * work.reach) * (shift[j] * work.reach)
     return square
 
 
@@ -117,9 +122,10 @@ def _step(job: Job, work: Work) -> None:
     square, rise = work.tail * work.tail, work.boost * (mean + tail * work.tail_link / job.p)
     for i in range(size):
         x[i, i] -= mean
-        square += dot(corner(x, i, 0), corner(x, i, 0), 0 if i % job.c else i + 1)
+        for j in range(0 if i % job.c else i + 1):
+            square += (x[i, j] * work.unit) * (x[i, j] * work.unit)
         x[i, i] += rise
-    square += mean * mean * (size if job.fixes_scale else 0)
+    square += (mean * work.unit) * (mean * work.unit) * (size if job.fixes_scale else 0)
     if job.locates:
         square += _location_residual(job, work)
     # Until the first sweep, the forms' cotangents are missing from the right-hand side.
@@ -155,6 +161,7 @@ def begin_adjoint(job: Job, work: Work, own: Work, block: int, unused: int) -> i
     read(job, job.parameters, block, 0, numbers, 1, 3)
     work.shrinkage, work.tail_target, work.tail_curvature = numbers[0], numbers[1], numbers[2]
     numbers[TAIL] = work.multiplier_mean = work.mean_precision = 0.0
+    work.unit = 0.0
     _read_terms(job, work)
     read_matrix(job, job.given_whitener, block, work.whitener)
     set_identity(inverse, size)
@@ -178,8 +185,16 @@ def begin_adjoint(job: Job, work: Work, own: Work, block: int, unused: int) -> i
         read(job, job.location, block, 0, work.shift, 1, size)
         for j in range(size):
             work.target_shift[j] = dot(corner(transposed(inverse), j, 0), work.shift, size)
-    for j in range(size):
-        work.shift[j] = 0.0
+    # Residuals are measured in this unit, or their squares could overflow.
+    total = over_samples(job, work.unit) + abs(work.tail_target)
+    for i in range(size):
+        work.shift[i] = 0.0
+        if job.locates:
+            total += abs(work.target_shift[i])
+        for j in range(i + 1):
+            total += abs(target[i, j])
+    work.unit = where(total > 1e-300, 1.0 / total, 1.0)
+    work.reach, work.tail_reach = work.reach * work.unit, work.tail_reach * work.unit
     _step(job, work)
     work.phase = LOCATE if job.locates else STEP
     return 0

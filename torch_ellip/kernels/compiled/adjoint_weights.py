@@ -2,9 +2,9 @@
 
 from ..records import EMIT, FREE, MASS, POWER, STEP, TAIL, TERMS, Job, Work
 from .algebra import UPPER_RIGHT, multiply
-from .lanes import jit, splat
+from .lanes import jit, splat, where
 from .memory import Grid, corner, transposed
-from .transfer import write, write_number
+from .transfer import share_of, write, write_number
 
 # The rows of ``work.terms``. All but the last come from the caller.
 COTANGENT, WEIGHT, SLOPE, PULL, PULL_SLOPE, TAIL_SLOPE, TRACE = range(TERMS)
@@ -63,6 +63,7 @@ def weigh_adjoint(job: Job, work: Work, own: Work, first: int, count: int) -> in
         if summing and job.estimates_nu:
             own.tallies[TAIL] += terms[TAIL_SLOPE, g] * (a + b if job.locates == FREE else a)
         if work.phase == EMIT:
+            own.tile_weights[g] = where(share_of(job, work, first + g) > 0.0, e, 0.0)
             write_number(job, job.weight_gradient, work.block, first + g, a)
             write_number(job, job.pull_gradient, work.block, first + g, b)
     if work.phase == EMIT and job.gradient.address:

@@ -52,7 +52,7 @@ def begin_fit(job: Job, work: Work, own: Work, block: int, unused: int) -> int:
     work.first, work.second, work.third = numbers[2], numbers[3], numbers[4]
     work.d, work.mean_precision, work.decrement = work.n * job.size, 1.0, 0.0
     work.best, work.stalls, work.flatness = math.inf, 0.0, 1.0
-    work.drift = work.reach = 0.0
+    work.drift, work.reach, work.unit = 0.0, 0.0, 1.0
     if job.outer or not job.matrices:
         work.going = where((usable > job.p + 1) | (work.shrinkage > 0.0), 1.0, 0.0)
     for j in range(job.size):

@@ -88,7 +88,8 @@ def secant(job: Job, work: Work) -> tuple[Lanes, Lanes]:
     square, overlap, fall = work.tail * work.tail, (change + work.tail) * change, change * change
     for i in range(0, job.size, job.c):
         for j in range(i + 1):
-            new, old, copies = work.residual[i, j], work.previous[i, j], 2.0 if j < i else 1.0
+            new, old = work.residual[i, j] * work.unit, work.previous[i, j]
+            copies = 2.0 if j < i else 1.0
             change, work.previous[i, j] = old - new, new
             square += copies * new * new
             overlap, fall = overlap + copies * old * change, fall + copies * change * change
