@@ -25,14 +25,14 @@ def wishart_fit(request: Request, settings: Settings) -> WishartFit:
     batch = with_chosen_shrinkage(as_batch(request, settings))
     solution = fit(batch)
     fields, names = Fields(batch, solution), unknown_names(batch)
-    variance, count = solution.scale_variance, fields.given(batch.effective_count()).detach()
+    variance, count = solution.scale_variance, fields.given(batch.effective_count())
     if settings.on_failure == "mask":
         count = count.masked_fill(fields.shaped(is_lost(solution.verdicts)), math.nan)
     return WishartFit(
         **fields.common(),
         center=fields.shaped(solution.values.scatter),
         n=fields.real(fields.estimated("n")) if "n" in names else fields.given(batch.rows.n),
-        count=count,
+        count=count.detach() if batch.tracked else count,
         estimated=names,
         scale_variance=None if variance is None else fields.real(variance),
     )

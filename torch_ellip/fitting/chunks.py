@@ -44,11 +44,9 @@ def chunks(
 
 
 def _shares(batch: Batch, size: int, weights: Tensor | None) -> Tensor | float:
-    count: int = sum(batch.counts)
-    if weights is None and count:
-        return 1 / count
     if weights is None:
-        return torch.zeros(size, 0, dtype=torch.float64, device=batch.device)
+        count: int = sum(batch.counts)
+        return 1 / count if count else torch.zeros(size, 0, device=batch.device).double()
     mass = batch.ranks.sum(weights.sum(-1, keepdim=True))
     return weights / mass.masked_fill(mass == 0, 1)
 

@@ -48,9 +48,8 @@ class ConjugateGradient(_Descent):
 
     def _report(self, search: Search, tolerance: Any) -> Progress:
         residual = self.likelihood.size(search.point, search.gradient, search.gradient_norm2)
-        return Progress(
-            search.point, residual.masked_fill(search.stalled, torch.nan), tolerance, search
-        )
+        residual = residual.masked_fill(search.stalled, torch.nan)
+        return Progress(search.point, residual, tolerance, search)
 
 
 class _Moments(NamedTuple):
@@ -79,9 +78,8 @@ class Adam(_Descent):
         point = self.likelihood.origin()
         loss, euclidean = self.objective(point)
         zeros = map_tensors(torch.zeros_like, point)
-        return self._report(
-            point, _Moments(loss, euclidean, torch.ones_like(loss), zeros, zeros), tolerance
-        )
+        moments = _Moments(loss, euclidean, torch.ones_like(loss), zeros, zeros)
+        return self._report(point, moments, tolerance)
 
     def step(self, progress: Progress, count: int) -> Progress:
         last = progress.memory

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import ParamSpec, TypeVar
 
 import torch
+from torch.nn.functional import pad
 
 from ..linalg.factor import invert_lower
 from ..solver.loop import Outcome
@@ -63,9 +64,7 @@ def _iterate(problem: Problem, frame: Frame, settings: Settings) -> Outcome[Esti
 def _same_history(parts: list[Solution]) -> list[Solution]:
     histories = [part.history for part in parts if part.history is not None]
     width = max((history.shape[1] for history in histories), default=0)
-    padded = (
-        torch.nn.functional.pad(x, (0, width - x.shape[1]), value=torch.nan) for x in histories
-    )
+    padded = (pad(x, (0, width - x.shape[1]), value=torch.nan) for x in histories)
     return [part._replace(history=x) for part, x in zip(parts, padded)] or parts
 
 

@@ -75,7 +75,7 @@ class FixedPoint(NamedTuple):
 
     def start(self, frame: Frame) -> Progress:
         pinned = None
-        if self.problem.has_median:
+        if self.problem.free_location and self.problem.family.directional:
             pinned = frame.whitener.new_zeros((len(frame.whitener), 1), dtype=torch.bool)
         return self._evaluate(frame, pinned, self.tol, None)
 
@@ -111,9 +111,7 @@ class FixedPoint(NamedTuple):
         shape = problem.structure.residual(change.scatter)
         residual = real_entries(shape)
         if change.shift is not None and change.sharpness is not None:
-            shift = (
-                change.shift if stretch is None else change.shift * (stretch / 2).exp()[..., None]
-            )
+            shift = change.shift * (1 if stretch is None else (stretch / 2).exp().unsqueeze(-1))
             residual = torch.cat([residual, shift.squeeze(-1) * change.sharpness], -1)
             change = change._replace(shift=shift)
         size = vector_norm(residual, dim=-1)

@@ -32,7 +32,8 @@ class _Linearization:
     def __init__(self, problem: Problem, root: Estimate) -> None:
         self.problem, self.root = problem, root
         frame, coordinates = root.frame, root.coordinates
-        self.sizes = [0 if x is None else x.shape[1] for x in (frame.origin, coordinates)]
+        parts = real_entries(frame.whitener), frame.origin, coordinates
+        self.sizes = [0 if x is None else x.shape[1] for x in parts]
         with torch.no_grad():
             known = problem if coordinates is None else completed(problem, coordinates)
             self.slope = scale_step(known, root.forms)[1] if known.family.fixes_scale else None
@@ -43,9 +44,7 @@ class _Linearization:
 
     def moved(self, offset: Tensor) -> Estimate:
         frame, coordinates = self.root.frame, self.root.coordinates
-        scatter, location, unknowns = offset.split(
-            [offset.shape[1] - sum(self.sizes), *self.sizes], -1
-        )
+        scatter, location, unknowns = offset.split(self.sizes, -1)
         if frame.offset is not None and self.sharpness is not None:
             shift = in_data_units(frame.whitener, (location / self.sharpness).unsqueeze(-1))
             frame = frame._replace(offset=frame.offset + shift)
@@ -71,10 +70,7 @@ class _Linearization:
         if change.shift is not None and sharpness is not None:
             parts.append(change.shift.squeeze(-1) * sharpness)
         if coordinates is not None and self.inverse is not None:
-            free = (
-                coordinates if coordinates.requires_grad else coordinates.clone().requires_grad_()
-            )
-            _, score = Profile.at(self.problem, frame).score(free)
+            _, score = Profile.at(self.problem, frame).score(coordinates.clone().requires_grad_())
             bound = self.inverse.diagonal(0, -2, -1) == 0
             newton = (self.inverse @ score.unsqueeze(-1)).squeeze(-1)
             parts.append(torch.where(bound, coordinates.detach() - coordinates, newton))

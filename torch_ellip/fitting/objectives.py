@@ -158,10 +158,8 @@ class CompoundLikelihood(Likelihood):
         return [FisherProduct(self.problem.samples.p, self.problem.samples.shares().detach())]
 
     def origin(self) -> Vector:
-        identity = self._identity()
-        return (
-            torch.cat([torch.zeros_like(identity[:, 0]), self.textures, identity.flatten(1)], -1),
-        )
+        shape = self._identity()
+        return (torch.cat([torch.zeros_like(shape[:, 0]), self.textures, shape.flatten(1)], -1),)
 
     def _unpack(self, point: Vector) -> tuple[Frame, Tensor]:
         p = self.problem.samples.p

@@ -36,17 +36,12 @@ class Problem(NamedTuple):
     def has_unknowns(self) -> bool:
         return self.n is None or bool(self.family.unknowns())
 
-    @property
-    def has_median(self) -> bool:
-        return self.free_location and self.family.directional
-
     def view(self, frame: Frame) -> View:
         return self.samples.view(frame, self.shrinkage)
 
     def select(self, index: Tensor) -> Self:
-        return take(self, index)._replace(
-            samples=self.samples.select(index), family=self.family.map(lambda x: take(x, index))
-        )
+        family = self.family.map(lambda parameter: take(parameter, index))
+        return take(self, index)._replace(samples=self.samples.select(index), family=family)
 
 
 class Estimate(NamedTuple):

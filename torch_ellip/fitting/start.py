@@ -26,9 +26,8 @@ def _from_moments(problem: Problem, trimmed: bool) -> tuple[Frame, Tensor, Tenso
     if problem.shrinkage is not None:
         scatter = shrink(scatter, problem.shrinkage.view(-1))
     factor = problem.structure.factor(scatter)
-    frame = Frame(
-        invert_lower(factor), origin, None if origin is None else torch.zeros_like(origin)
-    )
+    offset = None if origin is None else torch.zeros_like(origin)
+    frame = Frame(invert_lower(factor), origin, offset)
     return frame, scatter, singular(problem, factor, frame.whitener)
 
 

@@ -164,9 +164,8 @@ class _Newton(NamedTuple):
     def report(self, coordinates: Tensor, local: Curvature, damping: Tensor) -> Progress:
         noise = _rounding(self.profile.problem, coordinates)
         residual = local.decrement.masked_fill(damping < _LEAST_DAMPING, torch.nan)
-        return Progress(
-            coordinates, residual, (10 * noise).clamp_min(self.tol), (local, damping, noise)
-        )
+        tolerance = (10 * noise).clamp_min(self.tol)
+        return Progress(coordinates, residual, tolerance, (local, damping, noise))
 
     def step(self, progress: Progress, count: int) -> Progress:
         coordinates, (local, damping, noise) = progress.answer, progress.memory
@@ -176,10 +175,8 @@ class _Newton(NamedTuple):
         found = curvature(self.profile, trial)
         lowest = local.value - 1e-13 * local.value.abs() - noise
         better = (found.value >= lowest) & found.decrement.isfinite()
-        kept = choose(
-            better, (trial, found, (4 * damping).clamp_max(1)), (coordinates, local, damping / 4)
-        )
-        return self.report(*kept)
+        moved, kept = (trial, found, (4 * damping).clamp_max(1)), (coordinates, local, damping / 4)
+        return self.report(*choose(better, moved, kept))
 
 
 class _Alternation(NamedTuple):
@@ -202,10 +199,8 @@ class _Alternation(NamedTuple):
         return Progress(answer, residual, tolerance, memory)
 
     def step(self, progress: Progress, count: int) -> Progress:
-        (estimate, coordinates, spent, _), (traces, logdet, local) = (
-            progress.answer,
-            progress.memory,
-        )
+        estimate, coordinates, spent, _ = progress.answer
+        traces, logdet, local = progress.memory
         tol = self.settings.tolerance(self.problem.samples.result_dtype)
         newton = _Newton(Profile(self.problem, traces, logdet), tol)
         first = newton.report(coordinates, local, torch.ones_like(local.value))

@@ -10,16 +10,17 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from .formulas import GAUSSIAN, TEXTURED, TYLER
-from .launch import Listeners, Team, launch, piece, strided
+from .launch import Listeners, Team, launch, piece
 from .plan import Shape
-from .records import KNOWN
+from .records import KNOWN, Job
 
 _MAX_ADJOINT_STEPS = 1000
 # The largest c·p. Beyond it the lanes leave the cache, and BLAS is faster.
 LARGEST_FIT = 128
 # The largest p, real and complex, at which outer products sweep faster than vectors.
 _LARGEST_OUTER = {"f": 5, "c": 6}
-_ZERO = np.zeros((1, 1, 1), np.complex128)
+# Strides of 0 read one zero for every entry.
+_ZEROS = np.broadcast_to(np.zeros((), np.complex128), (2, 2, 2))
 
 
 class Inputs(NamedTuple):
@@ -28,8 +29,8 @@ class Inputs(NamedTuple):
     # The columns ``records.PARAMETERS``. An unknown has its start there.
     parameters: np.ndarray
     # Known, or starts; for a gradient, the solution.
-    location: np.ndarray | None
-    whitener: np.ndarray | None
+    given_location: np.ndarray | None
+    given_whitener: np.ndarray | None
 
 
 class Model(NamedTuple):
@@ -79,7 +80,7 @@ class Terms(NamedTuple):
 class Cotangents(NamedTuple):
     scatter: np.ndarray | None
     location: np.ndarray | None
-    forms: np.ndarray | None
+    form_gradient: np.ndarray | None
 
 
 class Gradients(NamedTuple):
@@ -95,21 +96,24 @@ def _shape(data: np.ndarray, matrices: bool, team: Team, *rows: str) -> Shape:
     return Shape(problems, count, p, c, matrices, team.size, data.nbytes, rows)
 
 
-@functools.cache
-def _pieces(matrices: bool, *same: str, **named: str) -> dict[str, int]:
-    """Addresses for the job's fields. Those in ``same`` have their pieces' names."""
-    named |= {"sweep": "sweep_matrices" if matrices else "sweep_vectors"} | dict(zip(same, same))
-    return {field: piece(name).address for field, name in named.items()}
+def _options(matrices: bool, pieces: dict[str, str], **options: Any) -> Job:
+    pieces = pieces | {"sweep": "sweep_matrices" if matrices else "sweep_vectors"}
+    return Job(**{field: piece(name).address for field, name in pieces.items()}, **options)
 
 
-def _fields(inputs: Inputs) -> dict[str, Any]:
-    return {
-        "data": strided(inputs.data, True),
-        "sample_weight": strided(inputs.sample_weight, True),
-        "parameters": strided(inputs.parameters),
-        "given_location": strided(inputs.location),
-        "given_whitener": strided(inputs.whitener),
-    }
+@functools.lru_cache(maxsize=64)
+def _fit_options(model: Model, limits: Limits, matrices: bool, outer: bool, shrinks: bool) -> Job:
+    fixes_scale, refines = (
+        model.kind not in (TYLER, TEXTURED),
+        model.estimates_n or model.estimates_nu,
+    )
+    names = ["weigh", "start_fit", "step_fit", "finish_fit"]
+    names += ["solve_scale"] * fixes_scale + ["refine"] * refines
+    pieces = dict(zip(names, names), begin="begin_fit", advance="advance_fit")
+    options = {"outer": outer, "fixes_scale": fixes_scale, "checks": limits.rounding > 0}
+    return _options(
+        matrices, pieces, shrinks=shrinks, **options, **model._asdict(), **limits._asdict()
+    )
 
 
 def fit(
@@ -122,30 +126,15 @@ def fit(
     progress: Listeners,
 ) -> None:
     """Fill ``outputs``, and the columns ``records.REPORT``. Declined is 0 iterations."""
-    shrinks = bool(np.count_nonzero(inputs.parameters[:, 1]))
-    refines = model.estimates_n or model.estimates_nu
-    data, fixes_scale = inputs.data, model.kind not in (TYLER, TEXTURED)
+    data, shrinks = inputs.data, bool(np.count_nonzero(inputs.parameters[:, 1]))
     few = data.shape[-1] <= _LARGEST_OUTER[data.dtype.kind]
     outer = data.ndim == 3 and few and model.locates == KNOWN and model.kind != GAUSSIAN
-    optional = ("solve_scale",) * fixes_scale + ("refine",) * refines
-    matrices, same = data.ndim == 4 or outer, ("weigh", "start_fit", "step_fit", "finish_fit")
-    fields = _fields(inputs)
-    fields.update(_pieces(matrices, *same, *optional, begin="begin_fit", advance="advance_fit"))
-    fields.update(
-        zip(model._fields + limits._fields, model + limits),
-        outer=outer,
-        fixes_scale=fixes_scale,
-        shrinks=shrinks,
-        checks=limits.rounding > 0,
-        report=strided(report),
-        scatter=strided(outputs.scatter),
-        weights=strided(outputs.weights, True),
-        location=strided(outputs.location),
-        whitener=strided(outputs.whitener),
-        forms=strided(outputs.forms, True),
-    )
-    rows = ["shares"] * (inputs.sample_weight is not None) + ["plain_forms"] * (shrinks and refines)
-    launch(_shape(data, matrices, team, "forms", *rows), fields, team, progress)
+    matrices = data.ndim == 4 or outer
+    options = _fit_options(model, limits, matrices, outer, shrinks)
+    rows = ["shares"] * (inputs.sample_weight is not None)
+    rows += ["plain_forms"] * bool(shrinks and options.refine)
+    arrays = zip((*inputs._fields, *outputs._fields, "report"), (*inputs, *outputs, report))
+    launch(_shape(data, matrices, team, "forms", *rows), options, arrays, team, progress)
 
 
 def fit_gradient(
@@ -164,15 +153,10 @@ def fit_gradient(
     Returns three columns: 1 where the solve did not end, the gradient in ρ, and that in ν's score.
     """
     report = np.empty((len(inputs.data), 3))
-    # Strides of 0 read one zero for every entry.
-    zeros = strided(_ZERO)[:3]
     matrices, names = inputs.data.ndim == 4, ("begin", "weigh", "advance")
-    fields = _fields(inputs) | _pieces(matrices, **{name: f"{name}_adjoint" for name in names})
-    fields.update(
-        zip(terms._fields + gradients._fields, (strided(x, True) for x in terms + gradients)),
-        scatter=zeros if cotangents.scatter is None else strided(cotangents.scatter),
-        location=zeros if cotangents.location is None else strided(cotangents.location),
-        form_gradient=strided(cotangents.forms, True),
+    options = _options(
+        matrices,
+        {name: f"{name}_adjoint" for name in names},
         adjoint=True,
         fixes_scale=fixes_scale,
         locates=locates,
@@ -180,21 +164,20 @@ def fit_gradient(
         estimates_nu=terms.tail_slopes is not None,
         tolerance=tolerance,
         max_iter=_MAX_ADJOINT_STEPS,
-        report=strided(report),
     )
+    # A cotangent that is given replaces these zeros.
+    arrays = [("report", report), ("scatter", _ZEROS), ("location", _ZEROS[0])]
+    for record in (inputs, terms, cotangents, gradients):
+        arrays += zip(record._fields, record)
     rows = ["shares"] * (inputs.sample_weight is not None)
-    launch(_shape(inputs.data, matrices, team, "terms", *rows), fields, team)
+    launch(_shape(inputs.data, matrices, team, "terms", *rows), options, arrays, team)
     return report
 
 
 def screen(matrices: np.ndarray, rounding: float, team: Team) -> np.ndarray:
     """Which of ``(K, p, p)`` are finite, Hermitian, positive semidefinite and not zero."""
     sound, shape = np.empty((1, len(matrices)), np.float32), _shape(matrices[None], True, team)
-    fields = {
-        "sweep": piece("screen_large" if shape.screens_singly else "screen_matrices").address,
-        "data": strided(matrices[None], True),
-        "weights": strided(sound, True),
-        "rounding": rounding,
-    }
-    launch(shape, fields, team)
+    sweep = piece("screen_large" if shape.screens_singly else "screen_matrices")
+    options = Job(sweep=sweep.address, rounding=rounding)
+    launch(shape, options, [("data", matrices[None]), ("weights", sound)], team)
     return sound[0] > 0

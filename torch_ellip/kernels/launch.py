@@ -2,7 +2,7 @@
 
 import ctypes
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
 
@@ -13,6 +13,9 @@ from .records import Job
 
 TASK = ctypes.CFUNCTYPE(None, ctypes.c_void_p)
 _PIECE = ctypes.CFUNCTYPE(ctypes.c_int64, *[ctypes.c_void_p] * 3, *[ctypes.c_int64] * 2)
+_PLAN_BYTES = Job.begin.offset
+_PER_PROBLEM = {"parameters", "given_whitener", "given_location", "report"}
+_PER_PROBLEM |= {"scatter", "location", "whitener"}
 # Whether each dtype is single, and whether it is complex.
 _KINDS = {"f": (1, 0), "d": (0, 0), "F": (1, 1), "D": (0, 1)}
 # Making a plan costs as much as a small fit, so the last few are kept. One in use is taken out.
@@ -58,34 +61,28 @@ def _driver() -> Any:
     return TASK(piece("drive").address)
 
 
-def strided(array: np.ndarray | None, samples: bool = False) -> tuple[int, ...]:
+def _strided(array: np.ndarray, has_samples: bool) -> tuple[int, ...]:
     """Describe ``(B, [K,] [[rows,] columns])`` as a ``Strided``. B may be 1 for all problems."""
-    if array is None:
-        return (0,)
     problem, *rest = array.strides
-    sample = rest.pop(0) if samples else 0
-    row, column = (0, 0, *rest)[-2:]
-    return (
-        array.ctypes.data,
-        *_KINDS[array.dtype.char],
-        problem * (len(array) > 1),
-        sample,
-        row,
-        column,
-    )
+    steps = problem * (len(array) > 1), rest.pop(0) if has_samples else 0, *(0, 0, *rest)[-2:]
+    return array.ctypes.data, *_KINDS[array.dtype.char], *steps
 
 
 def launch(
     shape: Shape,
-    fields: dict[str, Any],
+    options: Job,
+    arrays: Iterable[tuple[str, np.ndarray | None]],
     team: Team,
     progress: Listeners = SILENT,
 ) -> None:
-    """Run the job with these fields."""
+    """Run a job with these options, and these arrays by their fields' names."""
     kept = _plans.pop(shape, None)
     plan, fresh = kept or make_plan(shape), kept is None
-    job, driver = Job.from_buffer_copy(plan.job), _driver()
-    Job.__init__(job, **fields)
+    job, driver = Job.from_buffer_copy(options), _driver()
+    ctypes.memmove(ctypes.addressof(job), ctypes.addressof(plan.job), _PLAN_BYTES)
+    for name, array in arrays:
+        if array is not None:
+            setattr(job, name, _strided(array, name not in _PER_PROBLEM))
     address = ctypes.addressof(job)
 
     def drive(start: int, stop: int) -> None:

@@ -57,16 +57,16 @@ class Job(ctypes.Structure):
     _fields_ = [
         *_fields(c_int64, "next_task next_slot"),
         ("own_cache_line", StoredLanes),
-        # The tasks, and the threads' ``Work``s.
+        # The plan: tasks, the threads' ``Work``s, and sizes. ``size`` is c·p. A group is the
+        # samples that fill the lanes once, and a tile is ``tile`` groups.
         *_fields(c_int64, "start stop shared parts grain slots works work_bytes"),
-        # Compiled pieces, by address.
+        *_fields(c_int64, "problems count p c size matrices entries"),
+        *_fields(c_int64, "together groups padded_groups tile resident"),
+        # The rest is the entry's, and begins with compiled pieces, by address.
         *_fields(c_int64, "begin sweep weigh advance"),
         *_fields(c_int64, "start_fit step_fit finish_fit solve_scale refine"),
-        # ``size`` is c·p. ``outer`` makes matrices of vectors, by their outer products. A group is
-        # the samples that fill the lanes once, and a tile is ``tile`` groups.
-        *_fields(c_int64, "problems count p c size matrices outer entries"),
-        *_fields(c_int64, "together groups padded_groups tile resident"),
-        *_fields(c_int64, "kind fixes_scale locates shrinks adjoint"),
+        # ``outer`` makes matrices of vectors, by their outer products.
+        *_fields(c_int64, "kind fixes_scale locates shrinks outer adjoint"),
         *_fields(c_int64, "checks estimates_n estimates_nu max_iter"),
         *_fields(c_double, "tolerance rounding largest_condition least_variance largest_variance"),
         *_fields(c_double, "least_tails most_tails"),

@@ -53,7 +53,7 @@ class MatrixSamples(Samples):
         pairs = self.weighted_blocks(self.shares())
         if trimmed:
             pairs = ((x, w * inverse_or_zero(trace(x)).unsqueeze(1)) for x, w in pairs)
-        return None, self._total(combine_rows(w, real_entries(x)) for x, w in pairs)
+        return None, self._total(pairs)
 
     def log_determinants(self) -> Tensor:
         def of_block(block: Tensor, span: slice) -> Tensor:
@@ -63,13 +63,12 @@ class MatrixSamples(Samples):
 
         return joined(map(of_block, self.blocks(), self.spans), self.count)
 
-    def _total(self, sums: Iterable[Tensor]) -> Tensor:
-        return field_view(self.ranks.sum(total(sums)), self.c == 2).view(-1, self.p, self.p)
+    def _total(self, pairs: Iterable[tuple[Tensor, Tensor]]) -> Tensor:
+        entries = total(combine_rows(weights, real_entries(block)) for block, weights in pairs)
+        return field_view(self.ranks.sum(entries), self.c == 2).view(-1, self.p, self.p)
 
     def sum(self, weights: Tensor, frame: Frame | None = None) -> Tensor:
-        return self._total(
-            combine_rows(w, real_entries(x)) for x, w in self.weighted_blocks(weights)
-        )
+        return self._total(self.weighted_blocks(weights))
 
     def squared_norms(self, frame: Frame) -> Tensor:
         return joined((real_entries(block).square().sum(-1) for block in self.blocks()), self.count)
@@ -93,6 +92,5 @@ class MatrixView(NamedTuple):
     forms: Tensor
 
     def scatter(self, weights: Tensor) -> Tensor:
-        return hermitian(
-            congruence(self.whitener, _shrunk(self.samples.sum(weights), self.shrinkage))
-        )
+        raw = _shrunk(self.samples.sum(weights), self.shrinkage)
+        return hermitian(congruence(self.whitener, raw))
