@@ -27,6 +27,8 @@ class Row:
     scale: float = 1.0
     agree: float | str | None = None
     data: torch.Tensor | None = None
+    # Compare each row's entries in sorted order, for answers that list them differently.
+    sort: bool = False
 
     def __post_init__(self):
         if self.agree is None and not all(name.startswith("floor") for name in self.peers):
@@ -77,6 +79,8 @@ def measure(row):
     times, results, unconverged = best_times({"ours": row.ours} | row.peers | read)
     ours = times.pop("ours")
     reads = ours / times.pop("read") if read else None
+    if row.sort:
+        results = {name: result.sort().values for name, result in results.items()}
     compared = isinstance(row.agree, float)
     gaps = {name: difference(results["ours"], results[name]) for name in times if compared}
     agreeing = [name for name in times if not compared or gaps[name] <= row.agree]

@@ -87,6 +87,7 @@ def rows(device):
                     with_backward(own, value),
                     {"spd_learn": with_backward(other, value)},
                     agree=AGREEMENT[name],
+                    sort="Vectorize" in name,
                 )
 
     x = spd(256, 8, torch.complex64, device)

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._arrays import as_array, device_of
+from .._arrays import device_of
 from ..errors import InputError
 from ..families import StudentT, Tyler
 from ..families.base import Parameter
@@ -74,10 +74,10 @@ def compound_fit(request: Request, regularization: Any, settings: Settings) -> C
     def checked() -> Request:
         if settings.method != "auto" and ranks.size > 1:
             raise InputError('Textures cannot be descended across ranks. Use method="auto".')
-        data, given = as_array(request.data, request.name), None
+        given = None
         if not is_auto(regularization):
-            given = as_bounded(regularization, "regularization", inf, device_of(data))
-        return request._replace(data=data, family=Textured(given), location="joint")
+            given = as_bounded(regularization, "regularization", inf, device_of(request.data))
+        return request._replace(family=Textured(given), location="joint")
 
     batch = as_batch(ranks.together(checked), settings._replace(exact=True))
     (given,) = batch.rows.parameters
