@@ -36,7 +36,9 @@ class Fields(NamedTuple):
     def common(self) -> dict[str, Any]:
         """Those of a ``Fit``."""
         solution, family = self.solution, self.batch.request.family
-        status = self.shaped(status_of(solution.verdicts))
+        # A fit that raises on failure has no verdict but success.
+        masked = self.batch.settings.on_failure == "mask"
+        status = self.shaped(status_of(solution.verdicts) if masked else solution.verdicts)
         # Estimates stay in double precision: Kotz's r can lie far outside the range of float32.
         if names := self.batch.family.unknowns():
             family = family.replace(**{name: self.shaped(self.estimated(name)) for name in names})

@@ -49,10 +49,6 @@ def _entries(batch: Batch) -> int:
     return batch.counts[0] * batch.p**batch.request.kind.event_dims
 
 
-def _formula(batch: Batch) -> formulas.Formula | None:
-    return batch.family_with(batch.rows.parameters).formula(batch.c * batch.p)
-
-
 def applies(batch: Batch) -> bool:
     settings = batch.settings
     plain = settings.method == "auto" and not settings.keep_history and batch.ranks.size == 1
@@ -60,7 +56,9 @@ def applies(batch: Batch) -> bool:
         return False
     if not (batch.size and batch.counts[0] and batch.c * batch.p <= kernels.LARGEST_FIT):
         return False
-    formula = _formula(batch) if batch.request.structure.has_kernel else None
+    formula = (
+        batch.family.formula(batch.c * batch.p) if batch.request.structure.has_kernel else None
+    )
     if formula is None or (
         batch.rows.n is None and (formula.kind == formulas.KOTZ or batch.p == 1)
     ):
@@ -146,7 +144,8 @@ def solve(batch: Batch, progress: Listeners) -> tuple[Solution | None, Tensor | 
     """
     if not applies(batch):
         return None, None
-    formula, rows, names = _formula(batch), batch.rows, unknown_names(batch)
+    rows, names = batch.rows, unknown_names(batch)
+    formula = batch.family_with(rows.parameters).formula(batch.c * batch.p)
     assert formula is not None
     location = as_numpy(rows.centre if rows.origin is None else rows.origin)
     given = (

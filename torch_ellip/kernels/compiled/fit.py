@@ -60,8 +60,6 @@ def begin_fit(job: Job, work: Work, own: Work, block: int, unused: int) -> int:
     if job.given_location.address and not job.locates:
         read(job, job.given_location, block, 0, work.location, 1, job.size)
     set_identity(work.whitener, job.size)
-    if job.matrices:
-        set_coefficients(job, work, work.whitener)
     work.phase = LOCATE if job.locates else START
     return 0
 

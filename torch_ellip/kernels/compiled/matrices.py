@@ -1,6 +1,6 @@
 """Matrices as samples. A group is held as its packed lower triangles."""
 
-from ..records import FAULTS, LOGDET, TILE, Job, Work
+from ..records import FAULTS, LOGDET, START, TILE, Job, Work
 from .lanes import Lanes, Mask, jit, some, splat, where
 from .memory import Grid, call, corner, every
 from .screens import is_sound
@@ -11,15 +11,15 @@ from .transfer import gather, place_of, read, share_of
 @jit
 def _pack(job: Job, full: Grid, packed: Grid) -> Mask:
     """Pack the Hermitian part of interleaved rows. Returns where that is not the lower triangle."""
-    c, entry, skew = job.c, 0, splat(0.0)
-    for i in range(job.p):
-        for j in range(c * i + 1):
-            imaginary = j & (c - 1)
-            lower, upper = full[c * i, j], full[j - imaginary, c * i + imaginary]
-            upper = -upper if imaginary else upper
-            packed[entry] = 0.5 * (lower + upper)
-            skew += abs(lower - upper)
-            entry += 1
+    c, skew = job.c, splat(0.0)
+    for i in range(0, job.size, c):
+        for j in range(0, i + 1, c):
+            lower, upper = full[i, j], full[j, i]
+            packed[j], skew = 0.5 * (lower + upper), skew + abs(lower - upper)
+        for j in range(0, i if c == 2 else 0, 2):
+            lower, upper = full[i, j + 1], full[j, i + 1]
+            packed[j + 1], skew = 0.5 * (lower - upper), skew + abs(lower + upper)
+        packed = corner(packed, 0, i + 1)
     return skew > 0.0
 
 
@@ -86,17 +86,20 @@ def sweep_matrices(job: Job, work: Work, own: Work, start: int, stop: int) -> in
         for g in range(0 if job.outer else fresh):
             _load(job, work, own, first + g, corner(tile, g, 0))
         forms, weights = own.tile_forms, own.tile_weights
-        for g in range(0, count, TILE):
+        # The start's forms are the traces.
+        starting = work.phase == START
+        for g in range(0, 0 if starting else count, TILE):
             a = b = c = d = splat(0.0)
             for e in range(entries):
                 x = coefficients[e]
                 a, b = a + x * tile[g, e], b + x * tile[g + 1, e]
                 c, d = c + x * tile[g + 2, e], d + x * tile[g + 3, e]
             forms[g], forms[g + 1], forms[g + 2], forms[g + 3] = a, b, c, d
-        for g in range(count if job.shrinks else 0):
-            own.tile_traces[g] = 0.0
+        for g in range(count if job.shrinks or starting else 0):
+            trace = splat(0.0)
             for i in range(job.p):
-                own.tile_traces[g] += tile[g, job.c * i * (i + 1) // 2 + i]
+                trace += tile[g, job.c * i * (i + 1) // 2 + i]
+            own.tile_traces[g], forms[g] = trace, trace if starting else forms[g]
         if not call(job.weigh, job, work, own, first, count):
             continue
         for g in range(0, count, TILE):
