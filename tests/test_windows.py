@@ -54,3 +54,15 @@ def test_the_corner_reflector_stands_out():
     assert divmod(int(distances.argmax()), 50) == (50, 25)
     # A sample covariance absorbs the reflector, so no distance under it can pass 49.
     assert distances.max() > 3 * te.fit_windows(image, 7, te.Gaussian(), 0).mahalanobis.max()
+
+
+@pytest.mark.parametrize("options", [{"location": 0}, {}, {"shrinkage": 0.1}], ids=str)
+def test_tylers_distances_are_under_the_scaled_scatter(options, dtype):
+    image = vectors(6, 8, 2, dtype=dtype)
+    image[2, 3] = 0
+    fit = te.fit_windows(image, (3, 5), te.Tyler(), **options)
+    for (row, column), (top, left) in [((2, 3), (1, 1)), ((0, 1), (0, 0)), ((5, 6), (3, 3))]:
+        window = image[top : top + 3, left : left + 5].flatten(0, 1)
+        alone = te.fit_elliptical(window, te.Tyler(), **options)
+        distance = forms(image[row, column][None], alone.location, alone.scaled_scatter())[0]
+        assert_close(1 + fit.mahalanobis[row, column], 1 + distance, 1e-6)

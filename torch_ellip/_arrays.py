@@ -101,8 +101,9 @@ def as_numpy(x: Any) -> Any:
 
 def empty(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> Tensor:
     """For a large result. NumPy asks for huge pages, which are several times faster to fault in."""
-    if device.type == "cpu" and dtype in NUMPY_DTYPES:
-        return torch.from_numpy(np.empty(shape, NUMPY_DTYPES[dtype]))
+    if device.type == "cpu" and math.prod(shape):
+        memory = np.empty(math.prod(shape) * dtype.itemsize, np.uint8)
+        return torch.from_numpy(memory).view(dtype).view(shape)
     return torch.empty(shape, dtype=dtype, device=device)
 
 

@@ -132,6 +132,9 @@ class EllipticalFit(Fit):
         """
         if self.family.fixes_scale:
             return self.scatter
+        return self.scatter * self._scale(sample_weight).unsqueeze(-1)
+
+    def _scale(self, sample_weight: Any = None) -> Tensor:
         p, c = self.scatter.shape[-1], field_size(self.scatter)
         middle = self._shared_median
         if middle is None:
@@ -140,7 +143,7 @@ class EllipticalFit(Fit):
                 sample_weight = as_weights(sample_weight, "sample_weight", count, device)
             middle = weighted_median(self.weights, sample_weight)
         median = p / middle - self._floor()
-        return self.scatter * (c * median / float(scipy.special.chdtri(c * p, 0.5))).unsqueeze(-1)
+        return c * median / float(scipy.special.chdtri(c * p, 0.5))
 
     def _floor(self) -> Tensor | float:
         """The ε in the weights p/(t + ε)."""

@@ -42,7 +42,8 @@ def _windows(pixels: Tensor, size: tuple[int, int], top: Tensor, left: Tensor) -
     event, column = pixels.shape[2:], strips[0, 0].numel()
     runs = strips.flatten().unfold(0, size[1] * column, column)
     starts = torch.arange(len(top), device=top.device)[:, None] * pixels.shape[1] + left
-    return runs.index_select(0, starts.flatten()).view(*starts.shape, size[0] * size[1], *event)
+    out = empty((starts.numel(), runs.shape[1]), runs.dtype, runs.device)
+    return torch.index_select(runs, 0, starts.flatten(), out=out).view(*starts.shape, -1, *event)
 
 
 def _corners(span: slice, size: int, length: int) -> np.ndarray:
@@ -57,10 +58,6 @@ class _Scan(NamedTuple):
     settings: Settings
     device: torch.device
 
-    @property
-    def masked(self) -> bool:
-        return self.settings.on_failure == "mask"
-
     def _finite(self, pixels: Tensor) -> Tensor:
         return pixels.flatten(2).isfinite().all(-1)
 
@@ -68,24 +65,22 @@ class _Scan(NamedTuple):
         return self._finite(pixels) & (pixels.flatten(2) != 0).any(-1)
 
     def tile(self, down: slice, across: slice) -> dict[str, Tensor]:
-        height, width = self.image.shape[:2]
+        (height, width), masked = self.image.shape[:2], self.settings.on_failure == "mask"
         top, left = _corners(down, self.size[0], height), _corners(across, self.size[1], width)
         dtype = result_dtype(self.image)
         region = self.image[top[0] : top[-1] + self.size[0], left[0] : left[-1] + self.size[1]]
         pixels, own = (load(x, dtype, self.device) for x in (region, self.image[down, across]))
-        if not (self.masked or all_finite(pixels)) and (bad := ~self._finite(pixels)).any():
+        if not (masked or all_finite(pixels)) and (bad := ~self._finite(pixels)).any():
             place = subscript("image", bad.nonzero()[0].cpu().numpy() + np.array([top[0], left[0]]))
             raise InputError(
                 f'{place} holds NaN or infinity. on_failure="mask" treats it as no data.'
             )
         corners = [torch.as_tensor(x - x[0], device=self.device) for x in (top, left)]
         weights = None
-        if self.masked and not (usable := self._usable(pixels)).all():
+        if masked and not (usable := self._usable(pixels)).all():
             weights = _windows(usable, self.size, *corners) & self._usable(own)[..., None]
-        windows = _windows(pixels, self.size, *corners)
-        request = self.request._replace(
-            data=windows, sample_weight=weights, first_index=(down.start, across.start)
-        )
+        windows, corner = _windows(pixels, self.size, *corners), (down.start, across.start)
+        request = self.request._replace(data=windows, sample_weight=weights, first_index=corner)
         if own.ndim == 4:
             centres = wishart_fit(request, self.settings)
             distance = trace(congruence(whitener(centres.center), own))
@@ -93,7 +88,15 @@ class _Scan(NamedTuple):
             return fields | {"scatter": centres.center, "mahalanobis": distance}
         fit = elliptical_fit(request, self.settings)
         fields = {key: getattr(fit, key) for key in _REPORT}
-        distance = squared_norm(apply_to_rows(whitener(fit.scaled_scatter()), own - fit.location))
+        if fit.family.directional and not fit.shrinkage.any():
+            # Tyler's weight p/t holds the distance already.
+            row, column = np.arange(height)[down] - top, np.arange(width)[across] - left
+            index = torch.as_tensor(row[:, None] + column * self.size[0], device=own.device)
+            inverse = (fit.weights.gather(-1, index.unsqueeze(-1)) * fit._scale()).squeeze(-1)
+            distance = (own.shape[-1] / inverse).masked_fill(inverse == 0, 0)
+        else:
+            scaled = whitener(fit.scaled_scatter())
+            distance = squared_norm(apply_to_rows(scaled, own - fit.location))
         return fields | {"scatter": fit.scatter, "location": fit.location, "mahalanobis": distance}
 
 

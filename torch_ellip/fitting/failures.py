@@ -1,7 +1,7 @@
 """Why a problem failed, and how that is reported."""
 
 import enum
-import math
+from math import isnan, nan
 from typing import Any
 
 import torch
@@ -102,10 +102,8 @@ def failure(
     status = Status(packed >> _STATUS_SHIFT)
     rank, detail = divmod(packed % (1 << _STATUS_SHIFT), 1 << _RANK_SHIFT)
     sample = subscript(name, (*index, detail)) + (f" on rank {rank}" if ranks.size > 1 else "")
-    residual = figures.get("residual", math.nan)
-    progress = (
-        "it made no more progress" if math.isnan(residual) else f"the residual is {residual:.3g}"
-    )
+    residual = figures.get("residual", nan)
+    progress = "it made no more progress" if isnan(residual) else f"the residual is {residual:.3g}"
     message = _MESSAGES[status].format(
         sample=sample,
         problem=subscript(name, index),
