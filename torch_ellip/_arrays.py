@@ -101,8 +101,8 @@ def as_numpy(x: Any) -> Any:
 
 def empty(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> Tensor:
     """For a large result. NumPy asks for huge pages, which are several times faster to fault in."""
-    if device.type == "cpu" and math.prod(shape):
-        memory = np.empty(math.prod(shape) * dtype.itemsize, np.uint8)
+    if device.type == "cpu" and (count := torch.Size(shape).numel()):
+        memory = np.empty(count * dtype.itemsize, np.uint8)
         return torch.from_numpy(memory).view(dtype).view(shape)
     return torch.empty(shape, dtype=dtype, device=device)
 
