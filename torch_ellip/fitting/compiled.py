@@ -27,7 +27,7 @@ from ..linalg.defects import rounding_tolerance, singular_condition
 from ..linalg.threads import team
 from .batch import Batch
 from .solution import Solution, State, Values, unknown_names
-from .unknowns import LOG_N_RANGE
+from .unknowns import n_is_unbounded
 
 _MAX_ITER = 100
 # Data that a kernel cannot read where it lies is converted this many numbers at a time. One
@@ -173,8 +173,7 @@ def solve(batch: Batch, progress: Listeners) -> tuple[Solution | None, Tensor | 
     if rows.verdicts is not None:
         declined |= as_numpy(rows.verdicts) > 0
     if rows.n is None:
-        log_n = report["n_coordinate"]
-        declined |= (log_n <= LOG_N_RANGE[0]) | (log_n >= LOG_N_RANGE[1])
+        declined |= n_is_unbounded(report["n_coordinate"])
     tensor = torch.from_numpy
     scatter, weights = tensor(outputs.scatter), tensor(outputs.weights)
     location, whitener, forms = (x if x is None else tensor(x) for x in outputs[2:])

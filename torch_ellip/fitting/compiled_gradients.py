@@ -6,11 +6,10 @@ to n, the family's parameters and ``sample_weight``, and supplies the weights' s
 
 from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 from torch import Tensor
 
-from .._arrays import NUMPY_DTYPES, as_numpy, load, split_batch
+from .._arrays import as_numpy, empty, load, split_batch
 from ..errors import ConvergenceError
 from ..families.base import SMALLEST_FORM
 from ..families.student import LOG_TAILS
@@ -132,30 +131,24 @@ def _solve_adjoint(ctx: Any, saved: Any, wanted: tuple[bool, ...], *cotangents: 
     if whitener is not None:
         through = root_whitener.mH @ nudge_adjoint(root_whitener, whitener) @ root_whitener
         scatter = through if scatter is None else scatter + through
-    # NumPy asks for huge pages, which are several times faster to fault in.
-    gradient = np.empty(data.shape, NUMPY_DTYPES[data.dtype]) if any(wanted[:2]) else None
-    factors = [np.empty(root_forms.shape) if flag else None for flag in wanted[3:5]]
+    gradient: Any = empty(data.shape, data.dtype, data.device) if any(wanted[:2]) else None
+    factors = [
+        empty(root_forms.shape, torch.float64, data.device) if w else None for w in wanted[3:5]
+    ]
     share = weighing.share if isinstance(weighing.share, Tensor) else None
     terms, equation = _linearized(weighing, root_forms, tail)
     parameters = columns_of((0.0 if amount is None else amount, *equation), len(data))
     inputs = kernels.Inputs(*map(as_numpy, (data, share, parameters, root_location, root_whitener)))
     given = kernels.Cotangents(*map(as_numpy, (scatter, location, forms)))
-    results = kernels.Gradients(gradient, *factors)
+    results = kernels.Gradients(*map(as_numpy, (gradient, *factors)))
     model = weighing.family.fixes_scale, LOCATES[weighing.location], amount is not None
     report = kernels.fit_gradient(inputs, terms, given, results, *model, ctx.tolerance, team())
     if report[:, 0].any():
         raise ConvergenceError(UNSOLVED_ADJOINT)
-    found: Any = [x if x is None else torch.from_numpy(x) for x in (*results, report)]
-    for_centre = -found[0].sum(1, dtype=root_location.dtype) if wanted[1] else None
-    for_amount = found[3][:, 1:2].sum_to_size(amount.shape) if wanted[2] else None
-    return (
-        found[0],
-        for_centre,
-        for_amount,
-        found[1],
-        found[2],
-        found[3][:, 2:] if wanted[5] else None,
-    )
+    columns = torch.from_numpy(report)
+    for_centre = -gradient.sum(1, dtype=root_location.dtype) if wanted[1] else None
+    for_amount = columns[:, 1:2].sum_to_size(amount.shape) if wanted[2] else None
+    return gradient, for_centre, for_amount, *factors, columns[:, 2:] if wanted[5] else None
 
 
 def tracked_values(batch: Batch, index: Tensor | None, solution: Solution, tolerance: float) -> Any:

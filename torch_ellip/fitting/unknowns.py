@@ -5,7 +5,7 @@ Its coordinates are a scale, then log(n − p + 1) if n is unknown, then the fam
 """
 
 import math
-from typing import NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
 import torch
 from torch import Tensor
@@ -24,6 +24,11 @@ _SPACING = 1e-5
 _LEAST_DAMPING = 1e-8
 _MAX_ROUNDS = 200
 _MAX_NEWTON_STEPS = 25
+
+
+def n_is_unbounded(coordinate: Any) -> Any:
+    """Whether n's coordinate, a tensor or an array, has run to an end of its range."""
+    return (coordinate <= LOG_N_RANGE[0]) | (coordinate >= LOG_N_RANGE[1])
 
 
 def _layout(problem: Problem) -> list[Coordinate]:

@@ -15,7 +15,7 @@ from .problem import Problem
 from .samples import Samples
 from .solution import Solution
 from .start import singular
-from .unknowns import LOG_N_RANGE
+from .unknowns import n_is_unbounded
 
 
 def check(samples: Samples, rows: Rows, trusted: bool) -> Tensor | None:
@@ -44,9 +44,7 @@ def judge(
         verdict(degenerate, Status.DEGENERATE),
     ]
     if problem.n is None and answer.coordinates is not None:
-        log_n = answer.coordinates[:, 1]
-        unbounded = (log_n <= LOG_N_RANGE[0]) | (log_n >= LOG_N_RANGE[1])
-        found.append(verdict(unbounded, Status.UNBOUNDED))
+        found.append(verdict(n_is_unbounded(answer.coordinates[:, 1]), Status.UNBOUNDED))
     # An ill-conditioned centre can expose a matrix whose indefiniteness passed for rounding.
     if not trusted and samples.ranks.max((negative := answer.forms < 0).any().long()):
         found.append(sample_verdict(negative * Status.NOT_POSITIVE, samples.ranks))
