@@ -186,6 +186,14 @@ def gradient_rows(device):
             lambda S: te.fit_wishart(S, 100, te.StudentT()).center,
             matrices(200, 300, 16, 100, F64, device),
         ),
+        "fit_wishart, ν estimated with shrinkage, 200 × 300 × 16": (
+            lambda S: te.fit_wishart(S, 100, te.StudentT(), shrinkage=0.1).center,
+            matrices(200, 300, 16, 100, F64, device),
+        ),
+        "fit_wishart, n estimated, 200 × 300 × 16": (
+            lambda S: te.fit_wishart(S, None, STUDENT).center,
+            matrices(200, 300, 16, 100, F64, device),
+        ),
         "Tyler, 20000 × 49 × 3 complex128": (
             lambda X: te.fit_elliptical(X, te.Tyler(), 0).scatter,
             vectors(20000, 49, 3, C128, device),

@@ -12,7 +12,7 @@ import torch
 from support import C64, C128, F32, F64, STUDENT, assert_close, matrices, spd, sym, vectors
 
 import torch_ellip as te
-from torch_ellip.fitting import compiled
+from torch_ellip.fitting import compiled, compiled_gradients
 from torch_ellip.kernels import launch, plan
 
 pytestmark = pytest.mark.host
@@ -194,20 +194,65 @@ def test_gradients_with_shrinkage(make, fit, amount, sets, dtype):
     assert_paths_agree(call)
 
 
+@contextlib.contextmanager
+def no_torch_backward():
+    """Fail if the torch code takes the gradient of a problem that a kernel solved."""
+    applies = compiled_gradients.applies
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(compiled_gradients, "applies", lambda batch: applies(batch) or pytest.fail())
+        yield
+
+
+@pytest.mark.parametrize("amount", [0, 0.3, 0.999])
 @pytest.mark.parametrize("nu", [2.0, 30.0, 1e9])
 @pytest.mark.parametrize("location", ["joint", "mean", 0, "matrices"])
-def test_gradients_with_an_estimated_nu(nu, location, dtype):
+def test_gradients_with_an_estimated_nu(nu, location, amount, dtype):
     """With the lightest tails, some estimates rest on their bound."""
     make = matrices if location == "matrices" else vectors
     data, weights = make(10, 80, 3, dtype=dtype, nu=nu), torch.rand(10, 80, dtype=F64) + 0.1
 
     def call():
         n = torch.full((10,), 10.0, dtype=F64, requires_grad=True)
+        rho = torch.full((10,), amount, dtype=F64, requires_grad=True)
+        options = {"family": te.StudentT(), "shrinkage": rho if amount else 0, "tol": 1e-10}
+        others = (rho,) if amount else ()
         if location == "matrices":
-            fit = functools.partial(te.fit_wishart, n=n, family=te.StudentT(), tol=1e-10)
-            return with_gradients(fit, data, weights, n)
-        fit = functools.partial(te.fit_elliptical, family=te.StudentT(), location=location)
-        return with_gradients(fit, data, weights)
+            fit = functools.partial(te.fit_wishart, n=n, **options)
+            return with_gradients(fit, data, weights, n, *others)
+        fit = functools.partial(te.fit_elliptical, location=location, **options)
+        return with_gradients(fit, data, weights, *others)
+
+    with no_torch_backward():
+        assert_paths_agree(call, 1e-5)
+
+
+@pytest.mark.parametrize("amount", [0, 0.3])
+@pytest.mark.parametrize("shape", [(1, 70, 9), (10, 60, 3)])
+@pytest.mark.parametrize("kind", ["Gaussian", "known", "estimated"])
+def test_gradients_with_an_estimated_n(kind, shape, amount, dtype):
+    data, weights = matrices(*shape, n=14, dtype=dtype), torch.rand(shape[:2], dtype=F64) + 0.1
+
+    def call():
+        nu = torch.tensor(4.0, dtype=F64, requires_grad=True)
+        rho = torch.tensor(float(amount), dtype=F64, requires_grad=True)
+        family = {"Gaussian": te.Gaussian(), "known": te.StudentT(nu), "estimated": te.StudentT()}
+        options = {"family": family[kind], "shrinkage": rho if amount else 0, "tol": 1e-10}
+        others = (nu,) * (kind == "known") + (rho,) * (amount > 0)
+        fit = functools.partial(te.fit_wishart, n=None, **options)
+        return with_gradients(fit, data, weights, *others)
+
+    with no_torch_backward():
+        assert_paths_agree(call, 1e-5)
+
+
+def test_a_hidden_matrix_has_no_gradient_through_an_estimated_n(dtype):
+    S, weights = matrices(2, 30, 4, dtype=dtype), torch.arange(30) % 3
+    S[:, 0], S[:, 3] = torch.nan, 0
+
+    def call():
+        leaf = S.clone().requires_grad_()
+        fit = te.fit_wishart(leaf, None, te.StudentT(), sample_weight=weights, tol=1e-10)
+        return torch.autograd.grad(fit.n.sum() + fit.center.abs().sum(), leaf)
 
     assert_paths_agree(call, 1e-5)
 

@@ -115,16 +115,20 @@ def _empty_outputs(batch: Batch) -> kernels.Outputs:
     size, p, count, exact = batch.size, batch.p, batch.counts[0], batch.keeps_state
     dtype = double_dtype(batch.dtype) if exact else batch.dtype
     own, real = NUMPY_DTYPES[dtype], NUMPY_DTYPES[dtype.to_real()]
+    shrunk = batch.rows.shrinkage is not None and np.any(as_numpy(batch.rows.shrinkage))
     return kernels.Outputs(
         np.empty((size, p, p), NUMPY_DTYPES[batch.dtype]),
         np.empty((size, count), real),
         np.empty((size, p), own) if batch.request.kind.has_location else None,
         np.empty((size, p, p), own) if exact else None,
         np.empty((size, count)) if exact else None,
+        np.empty((size, count)) if exact and shrunk and unknown_names(batch) else None,
     )
 
 
-def _state(batch: Batch, location: Tensor | None, report: dict[str, np.ndarray]) -> State:
+def _state(
+    batch: Batch, location: Tensor | None, plain_forms: Tensor | None, report: dict[str, np.ndarray]
+) -> State:
     origin = offset = pinned = coordinates = None
     if batch.location == "joint" and location is not None:
         origin = real_view(location).unsqueeze(-1)
@@ -134,7 +138,9 @@ def _state(batch: Batch, location: Tensor | None, report: dict[str, np.ndarray])
     if names := unknown_names(batch):
         columns = ["scale_coordinate", *(f"{name}_coordinate" for name in names)]
         coordinates = torch.from_numpy(np.stack([report[name] for name in columns], -1))
-    return State(torch.from_numpy(np.ones(batch.size, bool)), origin, offset, pinned, coordinates)
+    logdet = torch.from_numpy(report["mean_logdet"][:, None]) if "n" in names else None
+    by_kernel = torch.from_numpy(np.ones(batch.size, bool))
+    return State(by_kernel, origin, offset, pinned, coordinates, plain_forms, logdet)
 
 
 def solve(batch: Batch, progress: Listeners) -> tuple[Solution | None, Tensor | None]:
@@ -176,7 +182,7 @@ def solve(batch: Batch, progress: Listeners) -> tuple[Solution | None, Tensor | 
         declined |= n_is_unbounded(report["n_coordinate"])
     tensor = torch.from_numpy
     scatter, weights = tensor(outputs.scatter), tensor(outputs.weights)
-    location, whitener, forms = (x if x is None else tensor(x) for x in outputs[2:])
+    location, whitener, forms, plain_forms = (x if x is None else tensor(x) for x in outputs[2:])
     unknowns = tuple(tensor(report[name]) for name in names)
     solution = Solution(
         Values(scatter, weights, location, unknowns, whitener, forms),
@@ -185,6 +191,6 @@ def solve(batch: Batch, progress: Listeners) -> tuple[Solution | None, Tensor | 
         tensor(report["residual"]),
         tensor(report["scale_variance"]) if names else None,
         None,
-        _state(batch, location, report) if batch.keeps_state else None,
+        _state(batch, location, plain_forms, report) if batch.keeps_state else None,
     )
     return solution, tensor(declined.nonzero()[0])

@@ -4,69 +4,67 @@ The kernel differentiates in the data and in each sample's weight. Autograd carr
 to n, the family's parameters and ``sample_weight``, and supplies the weights' slopes.
 """
 
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from .._arrays import as_numpy, empty, load, split_batch
+from .._arrays import as_numpy, double_dtype, empty, load, split_batch
 from ..errors import ConvergenceError
 from ..families.base import SMALLEST_FORM
-from ..families.student import LOG_TAILS
 from ..kernels import fits as kernels
-from ..linalg.basics import field_view
-from ..linalg.factor import nudge_adjoint
+from ..linalg.basics import factor_logdet, field_view
+from ..linalg.factor import cholesky, nudge_adjoint
 from ..linalg.first_order import first_order
 from ..linalg.threads import team
 from ..solver.implicit import UNSOLVED_ADJOINT
 from ..solver.loop import take
-from .batch import Batch
+from .batch import Batch, Rows
 from .compiled import LOCATES, columns_of
-from .solution import Solution, Values, output_weights, unknown_names
+from .problem import Problem
+from .samples.base import Population, Samples
+from .solution import Solution, State, Values, output_weights, unknown_names, unknown_values
+from .unknowns import Profile, completed, filled, sensitivity
 
-# A Newton step longer than this, in the likelihood, shows an estimated ν to rest on a bound.
-_AT_REST = 1e-3
+# The kernel takes the unshrunk forms as a part of the shrunk ones, which divides by 1 − ρ.
+_MOST_SHRINKAGE = 0.9999
 
 
 def applies(batch: Batch) -> bool:
-    weights, names = batch.rows.sample_weight, unknown_names(batch)
+    weights, amount = batch.rows.sample_weight, batch.rows.shrinkage
     # A kernel hides the samples of weight 0, which still have a derivative in that weight.
-    hides = weights is not None and weights.requires_grad and not weights.all()
-    return not hides and (not names or (names == ("nu",) and batch.rows.shrinkage is None))
+    if weights is not None and weights.requires_grad and not weights.all():
+        return False
+    return not (
+        unknown_names(batch) and amount is not None and np.any(as_numpy(amount) > _MOST_SHRINKAGE)
+    )
 
 
 class _Weighing(NamedTuple):
-    """What the equations take from the family. ``tail`` is the coordinate of an estimated ν."""
+    """What the equations take from the family. With unknowns, it has their ``profile``."""
 
-    family: Any
+    problem: Problem
     location: str
-    share: Tensor | float
-    n: Any
-    d: Any
-    tail: Tensor | None
+    coordinates: Tensor | None
+    profile: Profile | None
 
-    def at(self, tail: Tensor | None) -> Any:
-        return self.family if tail is None else self.family.at_coordinates([tail], self.d)
+    def at(self, coordinates: Tensor | None) -> Problem:
+        return self.problem if coordinates is None else completed(self.problem, coordinates)
 
-    def factors(self, forms: Tensor, tail: Tensor | None) -> tuple[Tensor, Tensor | None]:
+    def factors(self, forms: Tensor, known: Problem) -> tuple[Tensor, Tensor | None]:
         """Each sample's factor in the scatter's equation, and in the location's."""
-        q, family = forms.clamp_min(SMALLEST_FORM), self.at(tail)
-        weights = family.weight(q, self.d) * (self.share / self.n)
+        q, share = forms.clamp_min(SMALLEST_FORM), known.samples.share
+        weights = known.family.weight(q, known.d) * (share / cast(Tensor, known.n))
         if self.location != "joint":
-            return weights, torch.ones_like(q) * self.share if self.location == "mean" else None
-        pulls = family.location_weight(q, self.d)
-        return weights, weights if pulls is None else pulls * self.share
-
-    def score(self, forms: Tensor, tail: Tensor) -> Tensor:
-        """2/n times the slope of the mean log-likelihood in ``tail``, which must be a leaf."""
-        family, d = self.at(tail), self.d * torch.ones_like(tail)
-        fit = (family.log_h(forms, d) * self.share).sum(-1, keepdim=True)
-        likelihood = (fit - family.law(d).log_normalizer()).sum()
-        return torch.autograd.grad(likelihood, tail, create_graph=True)[0] * (2 / self.n)
+            return weights, torch.ones_like(q) * share if self.location == "mean" else None
+        pulls = known.family.location_weight(q, known.d)
+        return weights, weights if pulls is None else pulls * share
 
     @property
     def is_tracked(self) -> bool:
-        parts = (self.share, self.n, *self.family.parameters().values())
+        samples, family, n = self.problem[:3]
+        parts = (samples.share, n, *family.parameters().values())
         return any(getattr(part, "requires_grad", False) for part in parts)
 
 
@@ -78,44 +76,49 @@ def _slope(values: Tensor | None, leaf: Tensor) -> Tensor | None:
 
 
 @torch.enable_grad()
-def _linearized(weighing: _Weighing, forms: Tensor, cotangent: Any) -> tuple[kernels.Terms, Any]:
-    """The samples' terms, and the cotangent and curvature of the ``tail``."""
-    q, tail = forms.detach().requires_grad_(), weighing.tail
-    each = None if tail is None else tail.expand_as(q).clone().requires_grad_()
-    weights, pulls = weighing.factors(q, each)
-    slopes, along, equation = _slope(weights, q), None, (0.0, 1.0)
-    if tail is not None and each is not None:
-        score = weighing.score(forms.detach(), leaf := tail.clone().requires_grad_())
-        curvature: Any = _slope(score, leaf)
-        decrement = score.square() * (weighing.n / 2) / curvature.abs()
-        free = (tail > LOG_TAILS.lower) & (decrement < _AT_REST**2)
-        along = _slope(weights * free, each)
-        equation = free * (0.0 if cotangent is None else cotangent), curvature.where(free, -1)
-    terms = forms, weights, slopes, pulls, slopes if pulls is weights else _slope(pulls, q), along
-    return kernels.Terms(*map(as_numpy, terms)), equation
+def _linearized(
+    weighing: _Weighing, forms: Tensor, plain: Tensor
+) -> tuple[kernels.Terms, Any, Any]:
+    """The samples' terms, and the unknowns' slopes in log det Σ and in their score."""
+    q, coordinates, known = forms.detach().requires_grad_(), weighing.coordinates, weighing.problem
+    if coordinates is not None:
+        # A copy of the coordinates for each sample gives each weight its own slopes.
+        each = [x.expand_as(q).clone().requires_grad_() for x in coordinates.split(1, -1)[1:]]
+        known = filled(known, each)
+    weights, pulls = weighing.factors(q, known)
+    slopes, columns, by_logdet, by_score = _slope(weights, q), None, None, None
+    if coordinates is not None and weighing.profile is not None:
+        by_score, by_log_form = (x[:, 1:] for x in sensitivity(weighing.profile, coordinates))
+        # No unknown feels the scale of Σ, which moves every log form and log det together.
+        by_logdet = by_log_form.sum(-1) / known.samples.p
+        by_form = (by_log_form / plain.clamp_min(SMALLEST_FORM).unsqueeze(1)).unbind(1)
+        along = torch.autograd.grad(weights.sum(), each, retain_graph=True)
+        columns = torch.stack([x for pair in zip(along, by_form) for x in pair]).movedim(0, -1)
+    terms = forms, weights, slopes, pulls, slopes if pulls is weights else _slope(pulls, q), columns
+    return kernels.Terms(*map(as_numpy, terms)), by_logdet, by_score
 
 
 class _Solved(torch.autograd.Function):
     """From the data, the centre, ρ, the two factors and the score, to the root's values."""
 
     @staticmethod
-    def forward(ctx: Any, values: Any, weighing: _Weighing, tolerance: float, *inputs: Any) -> Any:
-        ctx.weighing, ctx.tolerance = weighing, tolerance
+    def forward(ctx: Any, root: Any, weighing: _Weighing, tolerance: float, *inputs: Any) -> Any:
+        (values, plain), ctx.weighing, ctx.tolerance = root, weighing, tolerance
         ctx.set_materialize_grads(False)
         ctx.amount = inputs[2] if isinstance(inputs[2], float) else None
         tensors = (x if isinstance(x, Tensor) else None for x in inputs)
-        ctx.save_for_backward(values.location, values.whitener, values.forms, *tensors)
+        ctx.save_for_backward(values.location, values.whitener, values.forms, plain, *tensors)
         # The caller may write to the location, which is returned as it is.
-        location, tail = (x if x is None else x.clone() for x in (values.location, weighing.tail))
+        copies = (x if x is None else x.clone() for x in (values.location, weighing.coordinates))
         aliases = (x.detach() for x in (values.scatter, values.whitener, values.forms))
-        return location, tail, *aliases
+        return *copies, *aliases
 
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor | None) -> Any:
         saved, wanted = ctx.saved_tensors, ctx.needs_input_grad[3:]
         with torch.no_grad():
             found = _solve_adjoint(ctx, saved, wanted, *gradients)
-        source = saved[3 + wanted.index(True)]
+        source = saved[4 + wanted.index(True)]
         return (
             None,
             None,
@@ -125,8 +128,8 @@ class _Solved(torch.autograd.Function):
 
 
 def _solve_adjoint(ctx: Any, saved: Any, wanted: tuple[bool, ...], *cotangents: Any) -> Any:
-    location, tail, scatter, whitener, forms = cotangents
-    root_location, root_whitener, root_forms, data, _, amount, *_ = saved
+    location, coordinates, scatter, whitener, forms = cotangents
+    root_location, root_whitener, root_forms, plain, data, _, amount, *_ = saved
     weighing, amount = ctx.weighing, ctx.amount if amount is None else amount
     if whitener is not None:
         through = root_whitener.mH @ nudge_adjoint(root_whitener, whitener) @ root_whitener
@@ -135,20 +138,46 @@ def _solve_adjoint(ctx: Any, saved: Any, wanted: tuple[bool, ...], *cotangents: 
     factors = [
         empty(root_forms.shape, torch.float64, data.device) if w else None for w in wanted[3:5]
     ]
-    share = weighing.share if isinstance(weighing.share, Tensor) else None
-    terms, equation = _linearized(weighing, root_forms, tail)
-    parameters = columns_of((0.0 if amount is None else amount, *equation), len(data))
+    problem = weighing.problem
+    share = problem.samples.share if isinstance(problem.samples.share, Tensor) else None
+    terms, by_logdet, by_score = _linearized(weighing, root_forms, plain)
+    numbers = [0.0 if amount is None else amount]
+    for j, slope in enumerate(() if by_logdet is None else by_logdet.split(1, -1), 1):
+        numbers += [0.0 if coordinates is None else coordinates[:, j, None], slope]
+    parameters = columns_of(tuple(numbers), len(data))
     inputs = kernels.Inputs(*map(as_numpy, (data, share, parameters, root_location, root_whitener)))
     given = kernels.Cotangents(*map(as_numpy, (scatter, location, forms)))
     results = kernels.Gradients(*map(as_numpy, (gradient, *factors)))
-    model = weighing.family.fixes_scale, LOCATES[weighing.location], amount is not None
+    model = (
+        problem.family.fixes_scale,
+        LOCATES[weighing.location],
+        amount is not None,
+        problem.n is None,
+    )
     report = kernels.fit_gradient(inputs, terms, given, results, *model, ctx.tolerance, team())
     if report[:, 0].any():
         raise ConvergenceError(UNSOLVED_ADJOINT)
     columns = torch.from_numpy(report)
     for_centre = -gradient.sum(1, dtype=root_location.dtype) if wanted[1] else None
     for_amount = columns[:, 1:2].sum_to_size(amount.shape) if wanted[2] else None
-    return gradient, for_centre, for_amount, *factors, columns[:, 2:] if wanted[5] else None
+    for_score = (columns[:, 2:, None] * by_score).sum(1) if wanted[5] else None
+    return gradient, for_centre, for_amount, *factors, for_score
+
+
+def _weighing(batch: Batch, rows: Rows, data: Tensor, root: Any, state: State) -> _Weighing:
+    given, logdet, (values, plain) = rows.sample_weight, state.mean_logdet, root
+    share = 1 / batch.counts[0] if given is None else given / given.sum(-1, keepdim=True)
+    samples = cast(Samples, Population(data.shape, batch.c, share, data.device, batch.ranks))
+    if logdet is not None and given is not None and given.requires_grad:
+        logdet = samples.mean(factor_logdet(cholesky(data.detach().to(double_dtype(data.dtype)))))
+    n: Any = rows.n
+    if state.coordinates is not None and n is not None:
+        n = torch.as_tensor(n, dtype=torch.float64)
+    family, free = batch.family_with(rows.parameters), batch.location == "joint"
+    problem = Problem(samples, family, n, None, free, mean_logdet=logdet)
+    with torch.no_grad():
+        profile = None if state.coordinates is None else Profile.of(problem, plain, values.whitener)
+    return _Weighing(problem, batch.location, state.coordinates, profile)
 
 
 def tracked_values(batch: Batch, index: Tensor | None, solution: Solution, tolerance: float) -> Any:
@@ -160,24 +189,23 @@ def tracked_values(batch: Batch, index: Tensor | None, solution: Solution, toler
     data = data.to(batch.dtype) if isinstance(data, Tensor) else load(data, batch.dtype, batch.home)
     # Autograd cannot see a write to a NumPy array, nor save a tensor made in inference mode.
     data = data.clone() if data.is_inference() or batch.data is not batch.request.data else data
-    given, family = rows.sample_weight, batch.family_with(rows.parameters)
-    share = 1 / batch.counts[0] if given is None else given / given.sum(-1, keepdim=True)
-    tail = None if state.coordinates is None else state.coordinates[:, 1:]
-    weighing = _Weighing(family, batch.location, share, rows.n, batch.c * batch.p * rows.n, tail)
+    root = values, values.forms if state.plain_forms is None else state.plain_forms
+    weighing, given = _weighing(batch, rows, data, root, state), rows.sample_weight
     factors, score = (None, None), None
     if weighing.is_tracked:
-        factors = weighing.factors(values.forms, tail)  # type: ignore[assignment]
-        score = (
-            None if tail is None else weighing.score(values.forms, tail.clone().requires_grad_())
-        )
+        factors = weighing.factors(values.forms, weighing.at(state.coordinates))  # type: ignore[assignment]
+        if weighing.profile is not None:
+            score = weighing.profile.score(state.coordinates.clone().requires_grad_())[1]
     centre = None if rows.centre is None else field_view(rows.centre.squeeze(-1), batch.c == 2)
     inputs = data, centre, rows.shrinkage, *factors, score
-    location, tail, scatter, whitener, forms = _Solved.apply(values, weighing, tolerance, *inputs)
+    location, coordinates, scatter, whitener, forms = _Solved.apply(
+        root, weighing, tolerance, *inputs
+    )
     if batch.settings.lean:
         return whitener
-    family = weighing.at(tail)
-    weights = output_weights(family, forms, weighing.d, None if given is None else given == 0)
-    unknowns = () if tail is None else (family.nu.squeeze(-1),)
+    known = weighing.at(coordinates)
+    weights = output_weights(known.family, forms, known.d, None if given is None else given == 0)
+    unknowns = unknown_values(batch, known)
     return Values(
         scatter, weights, location if centre is None else centre, unknowns, whitener, forms
     )

@@ -16,6 +16,8 @@ from .problem import Problem
 from .samples import View
 from .samples.vectors import VectorView
 
+# Forms within this factor of the least count as the nearest sample too.
+AS_NEAR = 1 + 1e-9
 _SPACING = 0.01
 _LONGEST_SCALE_STEP = 5.0
 
@@ -118,7 +120,7 @@ def _spatial_median(
         return view.form_of(shift).clamp_min(SMALLEST_FORM)
 
     least = samples.least(q.detach())
-    near = q <= least * (1 + 1e-9)
+    near = q <= least * AS_NEAR
     near_share = near.to(q.dtype) * samples.share
     mass = samples.ranks.sum(near_share.sum(-1, keepdim=True))
     nearest = view.pull(near_share) / mass.unsqueeze(-1)

@@ -10,6 +10,7 @@ from ..families.base import SMALLEST_FORM
 from ..linalg.basics import hermitian
 from ..solver.loop import Outcome, map_tensors, per_problem
 from .batch import Batch
+from .equations import AS_NEAR
 from .failures import is_lost
 from .problem import Estimate, Problem
 from .unknowns import completed
@@ -36,6 +37,9 @@ class State(NamedTuple):
     offset: Tensor | None
     pinned: Tensor | None
     coordinates: Tensor | None
+    # Only from a kernel: the statistics that the unknowns were estimated from.
+    plain_forms: Tensor | None = None
+    mean_logdet: Tensor | None = None
 
 
 class Solution(NamedTuple):
@@ -52,6 +56,11 @@ def unknown_names(batch: Batch) -> tuple[str, ...]:
     return ("n",) * (batch.rows.n is None) + batch.family.unknowns()
 
 
+def unknown_values(batch: Batch, known: Problem) -> tuple[Tensor, ...]:
+    found: dict[str, Any] = known.family.parameters() | {"n": known.n}
+    return tuple(found[x].reshape(-1).expand(known.samples.size) for x in unknown_names(batch))
+
+
 def output_weights(family: Family, forms: Tensor, d: Any, absent: Tensor | None) -> Tensor:
     weights = family.weight(forms.clamp_min(SMALLEST_FORM), d)
     return weights if absent is None else weights.masked_fill(absent, 0)
@@ -62,12 +71,11 @@ def values_at(batch: Batch, problem: Problem, answer: Estimate, factor: Tensor) 
     known = problem if answer.coordinates is None else completed(problem, answer.coordinates)
     absent = samples.share == 0 if isinstance(samples.share, Tensor) else None
     if answer.pinned is not None:
-        landed = answer.pinned & (forms <= samples.least(forms.detach()) * (1 + 1e-9))
+        landed = answer.pinned & (forms <= samples.least(forms.detach()) * AS_NEAR)
         absent = landed | (forms <= SMALLEST_FORM) | (False if absent is None else absent)
-    found: dict[str, Any] = known.family.parameters() | {"n": known.n}
     weights = output_weights(known.family, forms, known.d, absent)
     location = samples.location(frame)
-    unknowns = tuple(found[name].reshape(-1).expand(samples.size) for name in unknown_names(batch))
+    unknowns = unknown_values(batch, known)
     scatter = hermitian(factor @ factor.mH).to(batch.dtype)
     if batch.keeps_state:
         return Values(scatter, weights, location, unknowns, frame.whitener, forms)

@@ -13,6 +13,7 @@ from torch import Tensor
 from ..distributions.densities import determinant_power, vector_constant, wishart_constant
 from ..families.base import SMALLEST_FORM, Coordinate
 from ..linalg.basics import factor_logdet, hermitian
+from ..linalg.eigen import eigh
 from ..solver.loop import Outcome, Progress, choose, iterate, take
 from .methods import solve
 from .problem import Estimate, Problem
@@ -21,6 +22,7 @@ from .settings import Settings
 
 LOG_N_RANGE = (-12.0, 18.0)
 _SPACING = 1e-5
+_ON_BOUND = 1e-12
 _LEAST_DAMPING = 1e-8
 _MAX_ROUNDS = 200
 _MAX_NEWTON_STEPS = 25
@@ -36,12 +38,15 @@ def _layout(problem: Problem) -> list[Coordinate]:
     return [Coordinate(0.0, -math.inf, math.inf), *degrees, *problem.family.coordinates()]
 
 
-def completed(problem: Problem, coordinates: Tensor) -> Problem:
-    """The problem with its unknowns filled in."""
-    family, values = problem.density, list(coordinates.split(1, -1))[1:]
+def filled(problem: Problem, values: list[Tensor]) -> Problem:
+    """The problem with its unknowns at these coordinates, the scale's left out."""
     if problem.n is None:
-        problem = problem._replace(n=values.pop(0).exp() + (problem.samples.p - 1))
-    return problem._replace(family=family.at_coordinates(values, problem.d))
+        problem, values = problem._replace(n=values[0].exp() + (problem.samples.p - 1)), values[1:]
+    return problem._replace(family=problem.density.at_coordinates(values, problem.d))
+
+
+def completed(problem: Problem, coordinates: Tensor) -> Problem:
+    return filled(problem, list(coordinates.split(1, -1))[1:])
 
 
 class Profile(NamedTuple):
@@ -53,10 +58,13 @@ class Profile(NamedTuple):
 
     @classmethod
     def at(cls, problem: Problem, frame: Frame) -> Self:
-        forms = problem.samples.view(frame).forms
+        return cls.of(problem, problem.samples.view(frame).forms, frame.whitener)
+
+    @classmethod
+    def of(cls, problem: Problem, forms: Tensor, whitener: Tensor) -> Self:
         level = problem.samples.mean_log(forms)
         p, c = problem.samples.p, problem.samples.c
-        logdet = p * (level - math.log(c)) - factor_logdet(frame.whitener).unsqueeze(-1)
+        logdet = p * (level - math.log(c)) - factor_logdet(whitener).unsqueeze(-1)
         return cls(problem, forms.clamp_min(SMALLEST_FORM) * (-level).exp(), logdet)
 
     def select(self, index: Tensor) -> Self:
@@ -133,6 +141,28 @@ def _bounds(problem: Problem, like: Tensor) -> tuple[Tensor, Tensor]:
     return lower, upper
 
 
+def _inverse(hessian: Tensor, free: Tensor) -> Tensor:
+    both = free.unsqueeze(-1) & free.unsqueeze(-2)
+    hessian = torch.where(both, hessian, torch.diag_embed(~free).to(hessian.dtype))
+    values, vectors = eigh(hessian.nan_to_num(0, 0, 0))
+    # Absolute values make it an ascent where the likelihood is not concave.
+    return (vectors / values.abs().clamp_min(1e-12).unsqueeze(-2)) @ vectors.mT * both
+
+
+def sensitivity(profile: Profile, coordinates: Tensor) -> tuple[Tensor, Tensor]:
+    """How a maximum moves: with the score ``(B, J, J)``, and with each log trace ``(B, J, K)``."""
+    with torch.enable_grad():
+        leaves = coordinates.detach().requires_grad_(), profile.traces.detach().requires_grad_()
+        _, score = profile._replace(traces=leaves[1]).score(leaves[0])
+        rows = [torch.autograd.grad(x, leaves, retain_graph=True) for x in score.sum(0)]
+    hessian, slopes = (torch.stack(parts, 1) for parts in zip(*rows))
+    lower, upper = _bounds(profile.problem, coordinates)
+    inverse = _inverse(
+        hessian, (coordinates > lower + _ON_BOUND) & (coordinates < upper - _ON_BOUND)
+    )
+    return inverse, inverse.bmm(slopes).mul_(profile.traces.detach().unsqueeze(1))
+
+
 def curvature(profile: Profile, coordinates: Tensor) -> Curvature:
     size = coordinates.shape[1]
     # Differences of the gradient cost half of a second backward pass, and only set the step.
@@ -144,11 +174,7 @@ def curvature(profile: Profile, coordinates: Tensor) -> Curvature:
     hessian = hermitian((gradients[:-1] - gradient).transpose(0, 1)) / _SPACING
     lower, upper = _bounds(profile.problem, coordinates)
     free = ~(((coordinates <= lower) & (gradient < 0)) | ((coordinates >= upper) & (gradient > 0)))
-    both = free.unsqueeze(-1) & free.unsqueeze(-2)
-    hessian = torch.where(both, hessian, torch.diag_embed(~free).to(hessian.dtype))
-    values, vectors = torch.linalg.eigh(hessian.nan_to_num(0, 0, 0))
-    # Absolute values make it an ascent where the likelihood is not concave.
-    inverse = (vectors / values.abs().clamp_min(1e-12).unsqueeze(-2)) @ vectors.mT * both
+    inverse = _inverse(hessian, free)
     step = (inverse @ gradient.unsqueeze(-1)).squeeze(-1)
     return Curvature(value, step, (step * gradient).sum(-1).abs().sqrt(), inverse)
 

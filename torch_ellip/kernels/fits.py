@@ -63,6 +63,8 @@ class Outputs(NamedTuple):
     location: np.ndarray | None
     whitener: np.ndarray | None
     forms: np.ndarray | None
+    # Of the unshrunk samples, for a shrunk fit with unknowns.
+    plain_forms: np.ndarray | None
 
 
 class Terms(NamedTuple):
@@ -73,8 +75,8 @@ class Terms(NamedTuple):
     slopes: np.ndarray | None
     pulls: np.ndarray | None
     pull_slopes: np.ndarray | None
-    # The weights' slopes in the coordinate of an estimated ν.
-    tail_slopes: np.ndarray | None
+    # Two columns for each unknown: the weights' slopes in it, and its slopes in the plain forms.
+    unknown_terms: np.ndarray | None
 
 
 class Cotangents(NamedTuple):
@@ -145,23 +147,25 @@ def fit_gradient(
     fixes_scale: bool,
     locates: int,
     shrinks: bool,
+    estimates_n: bool,
     tolerance: float,
     team: Team,
 ) -> np.ndarray:
-    """Fill ``gradients``. The parameters are ρ, and ν's coordinate's cotangent and curvature.
+    """Fill ``gradients``. The parameters are ρ, then each unknown's cotangent and slope in log det.
 
-    Returns three columns: 1 where the solve did not end, the gradient in ρ, and that in ν's score.
+    The columns returned are 1 where the solve did not end, and the gradients in ρ and the unknowns.
     """
-    report = np.empty((len(inputs.data), 3))
-    matrices, names = inputs.data.ndim == 4, ("begin", "weigh", "advance")
+    unknowns, matrices = inputs.parameters.shape[1] // 2, inputs.data.ndim == 4
+    report = np.empty((len(inputs.data), 2 + unknowns))
+    pieces = {name: f"{name}_adjoint" for name in ("begin", "weigh", "advance")}
     options = _options(
         matrices,
-        {name: f"{name}_adjoint" for name in names},
+        pieces | {"add_inverse": "add_inverse"} if estimates_n else pieces,
         adjoint=True,
         fixes_scale=fixes_scale,
         locates=locates,
         shrinks=shrinks,
-        estimates_nu=terms.tail_slopes is not None,
+        unknowns=unknowns,
         tolerance=tolerance,
         max_iter=_MAX_ADJOINT_STEPS,
     )
@@ -169,7 +173,7 @@ def fit_gradient(
     arrays = [("report", report), ("scatter", _ZEROS), ("location", _ZEROS[0])]
     for record in (inputs, terms, cotangents, gradients):
         arrays += zip(record._fields, record)
-    rows = ["shares"] * (inputs.sample_weight is not None)
+    rows = ["shares"] * (inputs.sample_weight is not None) + ["unknown_terms"] * bool(unknowns)
     launch(_shape(inputs.data, matrices, team, "terms", *rows), options, arrays, team)
     return report
 

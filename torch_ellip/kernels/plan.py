@@ -77,7 +77,7 @@ def _fit_grids(job: Job, rows: tuple[str, ...]) -> tuple[_Grids, _Grids]:
         own |= dict.fromkeys(records.PACKED.split(), (1, width))
     else:
         own |= dict.fromkeys(records.TILES.split(), (job.tile, width))
-    per_sample = {name: (TERMS if name == "terms" else 1, groups) for name in rows}
+    per_sample = {name: (TERMS.get(name, 1), groups) for name in rows}
     if job.resident:
         return own, per_sample | {"samples": (groups, width)}
     return own | {"samples": (job.tile, width)}, per_sample

@@ -21,15 +21,15 @@ KNOWN, MEAN, FREE = range(3)
 # What a sweep over the samples is for.
 LOCATE, START, STEP, EMIT = range(4)
 # The sums that a sweep keeps beside the scatter and the pull.
-MASS, PULL_MASS, PULL_SQUARE, POWER, FAULTS, LOGDET, TAIL = range(7)
-TALLIES = 7
-# How many numbers the adjoint keeps for each sample.
-TERMS = 7
+MASS, PULL_MASS, PULL_SQUARE, POWER, FAULTS, LOGDET, FIRST_UNKNOWN = range(7)
+TALLIES = 8
+# How many numbers the adjoint keeps for each sample: always, and for two unknowns.
+TERMS = {"terms": 6, "unknown_terms": 4}
 # The columns of ``Job.parameters`` and ``Job.report``.
 PARAMETERS = ("n", "shrinkage", "first", "second", "third")
 REPORT = (
     *("iterations", "residual", "n", "nu", "scale_variance"),
-    *("scale_coordinate", "n_coordinate", "nu_coordinate"),
+    *("scale_coordinate", "n_coordinate", "nu_coordinate", "mean_logdet"),
 )
 
 StoredLanes = c_double * WIDTH
@@ -64,15 +64,15 @@ class Job(ctypes.Structure):
         *_fields(c_int64, "together groups padded_groups tile resident"),
         # The rest is the entry's, and begins with compiled pieces, by address.
         *_fields(c_int64, "begin sweep weigh advance"),
-        *_fields(c_int64, "start_fit step_fit finish_fit solve_scale refine"),
+        *_fields(c_int64, "start_fit step_fit finish_fit solve_scale refine add_inverse"),
         # ``outer`` makes matrices of vectors, by their outer products.
         *_fields(c_int64, "kind fixes_scale locates shrinks outer adjoint"),
-        *_fields(c_int64, "checks estimates_n estimates_nu max_iter"),
+        *_fields(c_int64, "checks estimates_n estimates_nu unknowns max_iter"),
         *_fields(c_double, "tolerance rounding largest_condition least_variance largest_variance"),
         *_fields(c_double, "least_tails most_tails"),
         *_fields(Strided, "data sample_weight parameters given_whitener given_location"),
-        *_fields(Strided, "report scatter location whitener weights forms"),
-        *_fields(Strided, "slopes pulls pull_slopes tail_slopes form_gradient"),
+        *_fields(Strided, "report scatter location whitener weights forms plain_forms"),
+        *_fields(Strided, "slopes pulls pull_slopes unknown_terms form_gradient"),
         *_fields(Strided, "gradient weight_gradient pull_gradient"),
     ]
 
@@ -80,12 +80,13 @@ class Job(ctypes.Structure):
 # ``Work``'s grids, by shape.
 SQUARES = "whitener sum residual previous factor spare multiplier target gram"
 COLUMNS = "location pull shift previous_shift scales multiplier_shift target_shift mean_pull"
+COLUMNS += " plain_pull plain_shift"
 PACKED = "coefficients packed_sum"
 TILES = "centred whitened weighted"
 PER_GROUP = "tile_forms tile_traces tile_weights tile_pulls"
-SHORT = "tallies numbers"
+SHORT = "tallies numbers given cotangents links reaches changes previous_changes"
 # These grow with the samples, so threads that share a problem share them too.
-PER_SAMPLE = "samples forms plain_forms shares terms"
+PER_SAMPLE = "samples forms plain_forms shares terms unknown_terms"
 
 
 class Work(ctypes.Structure):
@@ -98,8 +99,7 @@ class Work(ctypes.Structure):
         *_fields(StoredLanes, "log_freedom log_tails offset decrement"),
         *_fields(StoredLanes, "stretch slope drift scale_variance scale_coordinate"),
         *_fields(StoredLanes, "unit reach target_size boost normalizer pull_mass pull_size"),
-        *_fields(StoredLanes, "multiplier_mean shrinkage_gradient tail previous_tail"),
-        *_fields(StoredLanes, "tail_multiplier tail_target tail_curvature tail_link tail_reach"),
+        *_fields(StoredLanes, "multiplier_mean shrinkage_gradient logdet_gradient"),
         *_fields(c_int64, "block phase steps loaded skewed"),
         *_fields(StoredGrid, " ".join([SQUARES, COLUMNS, PACKED, TILES])),
         *_fields(StoredGrid, " ".join([PER_GROUP, SHORT, PER_SAMPLE])),

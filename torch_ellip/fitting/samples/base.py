@@ -68,8 +68,52 @@ class View(Protocol):
         """The whitened, weighted sum of the samples over all ranks."""
 
 
-class Samples:
-    """B problems of K samples. ``share`` weighs each sample, and sums to 1 over all ranks.
+class Population:
+    """B problems of K samples, less their values. ``share`` sums to 1 over all ranks."""
+
+    def __init__(
+        self,
+        shape: tuple[int, ...],
+        c: int,
+        share: Tensor | float,
+        device: torch.device,
+        ranks: Ranks,
+    ) -> None:
+        self.size, self.count, self.p, self.c = shape[0], shape[1], shape[-1], c
+        self.share, self.device, self.ranks = share, device, ranks
+
+    def parts(self, values: Tensor) -> Iterable[Tensor]:
+        return (values,)
+
+    def shares(self) -> Tensor:
+        if isinstance(self.share, Tensor):
+            return self.share
+        share = torch.full((1, 1), self.share, dtype=torch.float64, device=self.device)
+        return share.expand(self.size, self.count)
+
+    def mean(self, values: Tensor, function: Callable[[Tensor], Tensor] | None = None) -> Tensor:
+        """The weighted mean ``(..., B, 1)`` of values ``(..., B, K)``, or of a function of them."""
+        parts = self.parts(values) if function is None else map(function, self.parts(values))
+        if isinstance(self.share, Tensor):
+            pairs = zip(parts, self.parts(self.share))
+            return self.ranks.sum(total((x * share).sum(-1, keepdim=True) for x, share in pairs))
+        return self.ranks.sum(total(x.sum(-1, keepdim=True) for x in parts) * self.share)
+
+    def mean_log(self, q: Tensor) -> Tensor:
+        """The mean of log q, in which a sample at the location counts as 0."""
+        return self.mean(q, lambda part: part.masked_fill(part <= SMALLEST_FORM, 1).log())
+
+    def least(self, values: Tensor) -> Tensor:
+        """The minimum ``(B, 1)`` over the samples of positive weight."""
+        if isinstance(self.share, Tensor):
+            values = values.masked_fill(self.share == 0, torch.inf)
+        if not self.count:
+            return self.ranks.min(values.new_full((self.size, 1), torch.inf))
+        return self.ranks.min(values.amin(-1, keepdim=True))
+
+
+class Samples(Population):
+    """A population with its values.
 
     A problem too large for one block stays where it is, and is read again at each pass.
     """
@@ -91,13 +135,11 @@ class Samples:
         ranks: Ranks,
         on_block: Callable[[int], object] | None = None,
     ) -> None:
-        self.share, self.hidden, self.device, self.ranks = share, hidden, device, ranks
-        self.on_block = on_block
+        self.hidden, self.on_block = hidden, on_block
         self.stored_dtype = stored_dtype(values)
         self.result_dtype = result_dtype(values)
         self.dtype = double_dtype(self.stored_dtype)
-        self.c = 2 if self.dtype.is_complex else 1
-        self.size, self.count, self.p = len(values), values.shape[1], values.shape[-1]
+        super().__init__(values.shape, 1 + self.dtype.is_complex, share, device, ranks)
         length = max(1, self.capacity(device) // self.footprint(self.c, self.p))
         # Whole multiples of the threads let a block be shared among them.
         length -= length % 16 if self.count > length > 16 else 0
@@ -138,32 +180,6 @@ class Samples:
 
     def weighted_blocks(self, weights: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
         return zip(self.blocks(), self.parts(weights.unsqueeze(1)))
-
-    def shares(self) -> Tensor:
-        if isinstance(self.share, Tensor):
-            return self.share
-        share = torch.full((1, 1), self.share, dtype=torch.float64, device=self.device)
-        return share.expand(self.size, self.count)
-
-    def mean(self, values: Tensor, function: Callable[[Tensor], Tensor] | None = None) -> Tensor:
-        """The weighted mean ``(..., B, 1)`` of values ``(..., B, K)``, or of a function of them."""
-        parts = self.parts(values) if function is None else map(function, self.parts(values))
-        if isinstance(self.share, Tensor):
-            pairs = zip(parts, self.parts(self.share))
-            return self.ranks.sum(total((x * share).sum(-1, keepdim=True) for x, share in pairs))
-        return self.ranks.sum(total(x.sum(-1, keepdim=True) for x in parts) * self.share)
-
-    def mean_log(self, q: Tensor) -> Tensor:
-        """The mean of log q, in which a sample at the location counts as 0."""
-        return self.mean(q, lambda part: part.masked_fill(part <= SMALLEST_FORM, 1).log())
-
-    def least(self, values: Tensor) -> Tensor:
-        """The minimum ``(B, 1)`` over the samples of positive weight."""
-        if isinstance(self.share, Tensor):
-            values = values.masked_fill(self.share == 0, torch.inf)
-        if not self.count:
-            return self.ranks.min(values.new_full((self.size, 1), torch.inf))
-        return self.ranks.min(values.amin(-1, keepdim=True))
 
     def select(self, index: Tensor) -> Self:
         if len(index) == self.size:

@@ -8,20 +8,21 @@ frame, with a = ⟨Λ, S⟩, b = λ·z, and e = q̄ + w′·a + v′·b the cota
 by the secant steps of the fit. A matrix's gradient is then w·Λ + c·e·I, and a vector's
 2(w·Λ + c·e)·z + v·λ. Without a fixed scale, Λ is traceless and so is its equation.
 
-Shrinkage is a linear map on each S. An estimated tail t adds a multiplier κ: with r = ∂w/∂t and h
-the likelihood's curvature in t, e loses κ·r, and t̄ + Σ r·(a + b) + h·κ = 0.
+Shrinkage is a linear map on each S. An unknown θ is a function of the unshrunk forms and of
+log det Σ − mean log det S, with slopes g and l. With r = ∂w/∂θ its whole cotangent is
+κ = θ̄ + Σ r·(a + b), which adds κ·g to the cotangent of each unshrunk form, and κ·l·I to Σ̄.
 """
 
 import math
 
-from ..records import EMIT, LOCATE, MASS, POWER, STEP, TAIL, Job, Work
-from .adjoint_weights import COTANGENT, PULL, SLOPE, TAIL_SLOPE, TRACE, WEIGHT
+from ..records import EMIT, FIRST_UNKNOWN, LOCATE, MASS, POWER, STEP, Job, Work
+from .adjoint_weights import COTANGENT, PULL, SLOPE, TRACE, WEIGHT
 from .algebra import (
-    LOWER_OUT,
     UPPER_LEFT,
     UPPER_RIGHT,
     congruence,
     dot,
+    lower_gram,
     mirror,
     multiply,
     set_identity,
@@ -33,6 +34,7 @@ from .memory import Grid, corner, transposed
 from .sums import collect, open_block, secant, set_coefficients, shrink_sum
 from .transfer import (
     conjugate_rows,
+    drain,
     is_real,
     make_hermitian,
     over_samples,
@@ -64,9 +66,9 @@ def _aim(job: Job, work: Work) -> None:
 
 @jit
 def _read_terms(job: Job, work: Work) -> None:
-    """Also finds the equations' scales: the trace's, which heavy tails make tiny, λ's and κ's."""
-    arrays = job.form_gradient, job.weights, job.slopes, job.pulls, job.pull_slopes, job.tail_slopes
-    level = bend = mass = total = spread = link = square = splat(0.0)
+    """Also finds the equations' scales: the trace's, which heavy tails make tiny, and λ's."""
+    arrays = job.form_gradient, job.weights, job.slopes, job.pulls, job.pull_slopes
+    level = bend = mass = total = spread = splat(0.0)
     for group in range(job.padded_groups):
         present, terms = share_of(job, work, group) > 0.0, corner(work.terms, 0, group)
         q = read_number(job, job.forms, work.block, group)
@@ -76,17 +78,28 @@ def _read_terms(job: Job, work: Work) -> None:
         given = read_number(job, job.form_gradient, work.block, group)
         terms[COTANGENT, 0] = where(is_real(job, group) > 0.0, given, 0.0)
         work.unit += abs(terms[COTANGENT, 0] * q)
-        w, v, r = terms[WEIGHT, 0], terms[PULL, 0], terms[TAIL_SLOPE, 0]
-        level, bend, link = level + w * q, bend + terms[SLOPE, 0] * q * q, link + r * q
+        w, v = terms[WEIGHT, 0], terms[PULL, 0]
+        level, bend = level + w * q, bend + terms[SLOPE, 0] * q * q
         mass, total, spread = mass + abs(v), total + v, spread + abs(v) * q
-        if job.estimates_nu:
-            square += where(present, r * r / w, 0.0)
     level, mass = over_samples(job, level), over_samples(job, mass)
     work.normalizer, work.pull_mass = job.size / level, over_samples(job, total)
     work.boost = level / (level + over_samples(job, bend)) if job.fixes_scale else splat(0.0)
     work.reach, work.pull_size = sqrt(over_samples(job, spread) * mass / job.size), mass
-    work.tail_link = over_samples(job, link)
-    work.tail_reach = job.c * sqrt(job.p * over_samples(job, square))
+
+
+@jit
+def _read_unknown(job: Job, work: Work, j: int) -> None:
+    """Also finds how κ follows Λ's trace, and how far it moves the samples' gradients."""
+    rows, link, square, mass = corner(work.unknown_terms, 2 * j, 0), splat(0.0), 0.0, 0.0
+    for group in range(job.padded_groups):
+        present, w = share_of(job, work, group) > 0.0, work.terms[WEIGHT, group]
+        read(job, job.unknown_terms, work.block, group, work.numbers, 1, 2 * job.unknowns)
+        r, g = where(present, work.numbers[2 * j], 0.0), work.numbers[2 * j + 1]
+        rows[0, group], rows[1, group] = r, where(present, g, 0.0)
+        link += r * read_number(job, job.forms, work.block, group)
+        square, mass = square + where(present, g * g / w, 0.0), mass + w
+    work.links[j], work.cotangents[j] = over_samples(job, link) / job.c, 0.0
+    work.reaches[j] = job.c * sqrt(job.p * over_samples(job, square) / over_samples(job, mass))
 
 
 @jit
@@ -94,7 +107,8 @@ def _location_residual(job: Job, work: Work) -> Lanes:
     """Turn Σ c·e·z in ``shift`` into λ's step, and return the square of its size."""
     size, shift, mixed, square = job.size, work.shift, work.scales, splat(0.0)
     for j in range(size if job.shrinks else 0):
-        mixed[j] = work.multiplier_mean * work.mean_pull[j] + work.mean_precision * shift[j]
+        shrunk = shift[j] - work.plain_shift[j]
+        mixed[j] = work.multiplier_mean * work.mean_pull[j] + work.mean_precision * shrunk
     for j in range(size):
         coupling = dot(corner(work.multiplier, j, 0), work.mean_pull, size) + shift[j]
         if job.shrinks:
@@ -112,14 +126,14 @@ def _step(job: Job, work: Work) -> None:
     for i in range(size):
         for j in range(i + 1):
             x[i, j] = work.target[i, j] - multiplier[i, j] - x[i, j]
-    mean, tail = trace(x, size) / size, splat(0.0)
-    if job.estimates_nu:
-        # κ and the trace are so closely linked that they step together.
-        lead = work.boost * work.tail_link / job.c
-        slope = work.tail_target + work.numbers[TAIL] + work.tail_curvature * work.tail_multiplier
-        tail = -(slope + lead * mean) / (work.tail_curvature + lead * work.tail_link / job.p)
-        work.tail = tail * work.tail_reach
-    square, rise = work.tail * work.tail, work.boost * (mean + tail * work.tail_link / job.p)
+        x[i, i] += work.logdet_gradient
+    mean, square = trace(x, size) / size, splat(0.0)
+    rise = work.boost * mean
+    for j in range(job.unknowns):
+        # The unknowns do not feel the scale, so κ follows the trace and never leads it.
+        through = work.numbers[FIRST_UNKNOWN + j] + work.links[j] * rise
+        work.changes[j] = work.given[1 + 2 * j] + through - work.cotangents[j]
+        square += (work.changes[j] * work.reaches[j]) * (work.changes[j] * work.reaches[j])
     for i in range(size):
         x[i, i] -= mean
         for j in range(0 if i % job.c else i + 1):
@@ -148,7 +162,10 @@ def _step(job: Job, work: Work) -> None:
             multiplier[i, j] += where(going, work.length * x[i, j], 0.0)
     for j in range(size if job.locates else 0):
         work.multiplier_shift[j] += where(going, work.length * shift[j], 0.0)
-    work.tail_multiplier += where(going, work.length * tail, 0.0)
+    work.logdet_gradient = 0.0
+    for j in range(job.unknowns):
+        work.cotangents[j] += where(going, work.length * work.changes[j], 0.0)
+        work.logdet_gradient += work.cotangents[j] * work.given[2 + 2 * j]
     make_hermitian(job, multiplier)
     work.steps += 1
     _aim(job, work)
@@ -157,12 +174,14 @@ def _step(job: Job, work: Work) -> None:
 def begin_adjoint(job: Job, work: Work, own: Work, block: int, unused: int) -> int:
     size, inverse, target, numbers = job.size, work.factor, work.target, work.numbers
     open_block(job, work, block)
-    work.best, work.stalls, work.target_size, work.tail_multiplier = math.inf, 0.0, 0.0, 0.0
-    read(job, job.parameters, block, 0, numbers, 1, 3)
-    work.shrinkage, work.tail_target, work.tail_curvature = numbers[0], numbers[1], numbers[2]
-    numbers[TAIL] = work.multiplier_mean = work.mean_precision = 0.0
-    work.unit = 0.0
+    work.best, work.stalls, work.target_size, work.logdet_gradient = math.inf, 0.0, 0.0, 0.0
+    read(job, job.parameters, block, 0, work.given, 1, 1 + 2 * job.unknowns)
+    work.shrinkage = work.given[0]
+    work.unit = work.multiplier_mean = work.mean_precision = 0.0
     _read_terms(job, work)
+    for j in range(job.unknowns):
+        _read_unknown(job, work, j)
+    numbers[FIRST_UNKNOWN] = numbers[FIRST_UNKNOWN + 1] = 0.0
     read_matrix(job, job.given_whitener, block, work.whitener)
     set_identity(inverse, size)
     solve_lower(work.whitener, inverse, size)
@@ -186,15 +205,19 @@ def begin_adjoint(job: Job, work: Work, own: Work, block: int, unused: int) -> i
         for j in range(size):
             work.target_shift[j] = dot(corner(transposed(inverse), j, 0), work.shift, size)
     # Residuals are measured in this unit, or their squares could overflow.
-    total = over_samples(job, work.unit) + abs(work.tail_target)
+    total = over_samples(job, work.unit)
+    for j in range(job.unknowns):
+        total += abs(work.given[1 + 2 * j])
     for i in range(size):
-        work.shift[i] = 0.0
+        work.shift[i] = work.plain_shift[i] = 0.0
         if job.locates:
             total += abs(work.target_shift[i])
         for j in range(i + 1):
             total += abs(target[i, j])
     work.unit = where(total > 1e-300, 1.0 / total, 1.0)
-    work.reach, work.tail_reach = work.reach * work.unit, work.tail_reach * work.unit
+    work.reach *= work.unit
+    for j in range(job.unknowns):
+        work.reaches[j] *= work.unit
     _step(job, work)
     work.phase = LOCATE if job.locates else STEP
     return 0
@@ -214,12 +237,9 @@ def advance_adjoint(job: Job, work: Work, own: Work, unused: int, also_unused: i
     """Returns whether another sweep is needed."""
     size, numbers = job.size, work.numbers
     if work.phase == EMIT:
-        numbers[0], numbers[1], numbers[2] = (
-            work.going,
-            work.shrinkage_gradient,
-            work.tail_multiplier,
-        )
-        write(job, job.report, work.block, 0, numbers, 1, 3)
+        numbers[0], numbers[1] = work.going, work.shrinkage_gradient
+        numbers[2], numbers[3] = work.cotangents[0], work.cotangents[1]
+        write(job, job.report, work.block, 0, numbers, 1, 2 + job.unknowns)
         return 0
     collect(job, work, True)
     if work.phase == LOCATE:
@@ -228,15 +248,16 @@ def advance_adjoint(job: Job, work: Work, own: Work, unused: int, also_unused: i
         work.phase = STEP
         return 1
     if job.shrinks:
+        drain(job, work.plain_pull, work.plain_shift, size if job.locates else 0)
+        plain = job.p * work.logdet_gradient / (1.0 - work.shrinkage) if job.unknowns else 0.0
         through_forms = work.mean_precision * numbers[POWER] - trace(work.residual, size) / job.c
-        work.shrinkage_gradient = numbers[MASS] + through_forms
+        work.shrinkage_gradient = numbers[MASS] + through_forms + plain
         shrink_sum(job, work)
     _step(job, work)
     if work.steps > job.max_iter or not some(work.going > 0.0):
         work.phase = EMIT
         if job.matrices:
-            columns = transposed(work.whitener)
-            multiply(work.target, columns, columns, size, size, size, LOWER_OUT | UPPER_LEFT)
+            lower_gram(work.target, work.whitener, size)
             mirror(work.target, size)
             _as_gradient(job, work, work.target, work.mean_precision)
             _as_gradient(job, work, work.residual, work.multiplier_mean)

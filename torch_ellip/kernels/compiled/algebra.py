@@ -29,6 +29,13 @@ def multiply(
 
 
 @jit
+def lower_gram(out: Grid, factor: Grid, size: int) -> None:
+    """The lower triangle of factorᵀ·factor, for a lower triangular factor."""
+    columns = transposed(factor)
+    multiply(out, columns, columns, size, size, size, LOWER_OUT | UPPER_LEFT)
+
+
+@jit
 def mirror(x: Grid, size: int) -> None:
     """Copy the lower triangle to the upper."""
     for i in range(size):

@@ -33,6 +33,8 @@ def _write_weights(job: Job, work: Work, stretch: Lanes) -> Mask:
         mean += share * work.forms[group]
         write_number(job, job.weights, work.block, group, own)
         write_number(job, job.forms, work.block, group, q)
+        if job.plain_forms.address:
+            write_number(job, job.plain_forms, work.block, group, work.plain_forms[group] * stretch)
     least = near = splat(0.0)
     if job.locates and job.kind == TYLER:
         least = _LEAST_FORM * over_samples(job, mean)
@@ -62,6 +64,7 @@ def finish_fit(job: Job, work: Work, own: Work, unused: int, also_unused: int) -
     numbers[0], numbers[1] = where(plain, work.iterations, 0.0), work.error
     numbers[2], numbers[3], numbers[4] = work.n, work.first, work.scale_variance
     numbers[5], numbers[6], numbers[7] = work.scale_coordinate, work.log_freedom, work.log_tails
+    numbers[8] = work.mean_logdet
     write(job, job.report, block, 0, numbers, 1, _REPORTED if job.refine else 2)
     write(job, job.location, block, 0, work.location, 1, size)
     write_matrix(job, job.scatter, block, scatter)

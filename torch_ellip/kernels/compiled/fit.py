@@ -21,18 +21,16 @@ from ..records import (
     Work,
 )
 from .algebra import (
-    LOWER_OUT,
-    UPPER_LEFT,
     add_unwhitened,
     cholesky,
-    multiply,
+    lower_gram,
     scale_lower,
     set_identity,
     solve_lower,
     trace,
 )
 from .lanes import Lanes, at_least, at_most, jit, some, sqrt, where
-from .memory import call, transposed
+from .memory import call
 from .special import exp, log
 from .sums import collect, open_block, secant, set_coefficients, shrink_sum
 from .transfer import complete_rows, read, read_matrix
@@ -176,8 +174,8 @@ def advance_fit(job: Job, work: Work, own: Work, unused: int, also_unused: int) 
     if job.kind != TYLER or work.steps == 0:
         scale_lower(whitener, size, where(going, exp(0.5 * work.stretch), 1.0))
     if job.matrices or job.shrinks:
-        precision, columns = work.spare, transposed(whitener)
-        multiply(precision, columns, columns, size, size, size, LOWER_OUT | UPPER_LEFT)
+        precision = work.spare
+        lower_gram(precision, whitener, size)
         work.mean_precision = trace(precision, size) / size
         if job.matrices:
             set_coefficients(job, work, precision)

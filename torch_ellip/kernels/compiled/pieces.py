@@ -42,6 +42,7 @@ _PIECES: tuple[Any, ...] = (
     adjoint.begin_adjoint,
     adjoint.advance_adjoint,
     adjoint_weights.weigh_adjoint,
+    adjoint_weights.add_inverse,
 )
 
 

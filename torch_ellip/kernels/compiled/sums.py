@@ -14,7 +14,7 @@ def open_block(job: Job, work: Work, block: int) -> Lanes:
     """Begin these problems. Returns how many of their samples have a positive weight."""
     work.block, work.steps, work.loaded, work.skewed = block, 0, 0, 0
     work.going, work.iterations, work.error = 1.0, 0.0, math.nan
-    work.largest_share, work.tail, work.previous_tail = 1 / job.count, 0.0, 0.0
+    work.largest_share = 1 / job.count
     if not job.sample_weight.address:
         return splat(job.count)
     mass = usable = largest = splat(0.0)
@@ -82,10 +82,13 @@ def shrink_sum(job: Job, work: Work) -> None:
 @jit
 def secant(job: Job, work: Work) -> tuple[Lanes, Lanes]:
     """The square of the residual's norm, and Barzilai and Borwein's ratio of the next step's
-    length to the last. ``residual``, ``shift`` and ``tail`` become the previous ones.
+    length to the last. ``residual``, ``shift`` and ``changes`` become the previous ones.
     """
-    change, work.previous_tail = work.previous_tail - work.tail, work.tail
-    square, overlap, fall = work.tail * work.tail, (change + work.tail) * change, change * change
+    square = overlap = fall = splat(0.0)
+    for j in range(job.unknowns):
+        new, old = work.changes[j] * work.reaches[j], work.previous_changes[j]
+        change, work.previous_changes[j] = old - new, new
+        square, overlap, fall = square + new * new, overlap + old * change, fall + change * change
     for i in range(0, job.size, job.c):
         for j in range(i + 1):
             new, old = work.residual[i, j] * work.unit, work.previous[i, j]
