@@ -7,6 +7,7 @@ import pytest
 import torch
 
 from torch_ellip.fitting import compiled
+from torch_ellip.linalg.fusion import calls
 
 DEVICES = ["cpu", "cuda"] if torch.cuda.is_available() else ["cpu"]
 
@@ -41,6 +42,7 @@ def both_paths(request, device, monkeypatch):
         if device.type != "cpu":
             pytest.skip("only the CPU has two paths")
         monkeypatch.setattr(compiled, "applies", lambda batch: False)
+        monkeypatch.setattr(calls, "_is_unobserved", lambda x: False)
 
 
 @pytest.fixture

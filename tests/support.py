@@ -1,5 +1,7 @@
 """Data and reference formulas, written without the package."""
 
+import ctypes
+import mmap
 import os
 import socket
 from pathlib import Path
@@ -118,3 +120,17 @@ def embed(x):
 def gradcheck(function, *inputs, atol=1e-6):
     leaves = [x.detach().clone().requires_grad_() for x in inputs]
     return torch.autograd.gradcheck(function, leaves, atol=atol, rtol=1e-4, fast_mode=True)
+
+
+def between_guard_pages(values):
+    """Copies that begin and end at memory whose reading would crash the process."""
+    page = mmap.PAGESIZE
+    size = -(-values.nbytes // page) * page
+    memory = np.frombuffer(mmap.mmap(-1, size + 2 * page), np.uint8)
+    for offset in (0, size + page):
+        address = ctypes.c_void_p(memory.ctypes.data + offset)
+        assert ctypes.CDLL(None).mprotect(address, page, 0) == 0
+    for start in (page, page + size - values.nbytes):
+        copy = memory[start : start + values.nbytes].view(values.dtype).reshape(values.shape)
+        copy[...] = values
+        yield copy

@@ -73,7 +73,7 @@ def test_plain_layers_wait_only_for_eigh(shape, single):
     layers = nn.Covariance(), nn.BiMap(p, p - 1, dtype=single), nn.ReEig(), nn.LogEig()
     model, x = torch.nn.Sequential(*layers, nn.Vectorize()), torch.randn(*shape, 20, dtype=single)
     seen = waits(lambda: model(x).sum().backward())
-    assert seen == [aten._linalg_eigh]
+    assert seen == [aten._linalg_eigh] * 2
 
 
 @pytest.mark.usefixtures("as_on_a_gpu")

@@ -24,6 +24,8 @@ from torch.distributions import MultivariateNormal, Wishart, kl_divergence
 
 import torch_ellip as te
 
+pytestmark = pytest.mark.usefixtures("both_paths")
+
 FAMILIES = [te.Gaussian(), te.StudentT(12), te.Kotz(5, 1, 0.55), CustomStudent(12.0)]
 
 

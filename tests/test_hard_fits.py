@@ -216,5 +216,6 @@ def test_a_subspace_along_the_axes_is_refused(fit):
 
 
 def test_transport_never_drops_an_imaginary_part():
-    with pytest.raises(RuntimeError, match=r"(?i)type"):
-        te.manifolds.PositiveDefinite().transp(spd(3), spd(3), spd(3, dtype=torch.complex128))
+    x, y, v = spd(3), spd(3), spd(3, dtype=torch.complex128)
+    transp = te.manifolds.PositiveDefinite().transp
+    assert_close(transp(x, y, v), transp(x.to(v.dtype), y.to(v.dtype), v), 1e-13)

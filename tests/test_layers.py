@@ -21,6 +21,8 @@ from support import (
 import torch_ellip as te
 from torch_ellip import nn
 
+pytestmark = pytest.mark.usefixtures("both_paths")
+
 ARGUMENTS = {
     "BiMap": (4, 3),
     "Covariance": (STUDENT,),
@@ -194,3 +196,23 @@ def test_tylers_covariance_where_the_times_barely_determine_it(shape, location):
     """The least shrinkage leaves these equations too flat to solve."""
     covariance = nn.Covariance(te.Tyler(), location=location)(torch.randn(shape))
     assert torch.linalg.eigvalsh(covariance).min() > 0
+
+
+@pytest.mark.parametrize("write", [lambda y: y.data.mul_(2), lambda y: y.numpy().__imul__(2)])
+@pytest.mark.host
+def test_log_eig_sees_a_write_to_the_output_of_re_eig(write):
+    y = nn.ReEig(0.5)(spd(5, 4))
+    expected = nn.LogEig()(2 * y)
+    write(y)
+    assert_close(nn.LogEig()(y), expected, 1e-13)
+
+
+def test_a_wide_discriminant_on_two_threads(two_threads):
+    """torch's batched LU corrupts its pivots at this size."""
+    layer, x = nn.WishartDiscriminant(256, 4), spd(3, 256, dtype=torch.float32)
+    layer(x).square().sum().backward()
+    assert layer.precision_roots.grad.isfinite().all()
+    roots = layer.precision_roots.detach()
+    assert_close(
+        layer.centers / layer.scale.units() @ roots @ roots, torch.eye(256).expand(4, -1, -1), 1e-5
+    )

@@ -6,7 +6,11 @@ import torch
 from support import C64, C128, F32, F64, array, assert_close, double, gradcheck, spd, sym, trace
 
 import torch_ellip as te
-from torch_ellip.linalg import eigen, factor
+from torch_ellip.linalg import eigen, factor, series
+from torch_ellip.linalg.functions import decomposed_function
+from torch_ellip.linalg.spectra import Exp
+
+pytestmark = pytest.mark.usefixtures("both_paths")
 
 FUNCTIONS = {
     "logm": (te.linalg.logm, np.log),
@@ -40,16 +44,16 @@ def test_values_match_numpy(function, scalar, shape, dtype):
 
 @pytest.mark.parametrize("size", [1e-8, 1.0, 30.0])
 def test_exponential_matches_scipy_at_any_norm(size, dtype):
-    x = size * sym(torch.randn(40, 12, 12, dtype=dtype)) / 4
+    x = size * sym(torch.randn(10, 30, 30, dtype=dtype)) / 6
     assert_close(te.linalg.expm(x), scipy.linalg.expm(array(x)), 1e-12)
 
 
 def test_exponential_by_products_matches_the_plain_path(single, dtype):
     for kind in (single, dtype):
-        x = te.linalg.logm(spd(100, 8, dtype=kind, condition=1e6)) - 40 * torch.eye(8)
+        x = te.linalg.logm(spd(4, 24, dtype=kind, condition=1e6)) - 40 * torch.eye(24)
         x[0], x[1] = 0, x[1] / 1e4
         weights = torch.randn_like(x.requires_grad_())
-        found, plain = te.linalg.expm(x), torch.cat([te.linalg.expm(part) for part in x.split(25)])
+        found, plain = series.exponential(sym(x)), decomposed_function(x, Exp())[0]
         slopes = [torch.autograd.grad(y, x, weights)[0] for y in (found, plain)]
         for i in range(3):
             assert_close(found[i], plain[i], 300 * torch.finfo(kind).eps)
@@ -93,11 +97,20 @@ def test_torch_func(function, scalar, dtype):
 
 
 @each_function
-def test_second_derivatives_raise(function, scalar):
-    x = spd(3).requires_grad_()
-    (gradient,) = torch.autograd.grad(function(x).sum(), x, create_graph=True)
-    with pytest.raises(NotImplementedError, match="second derivatives"):
-        gradient.sum().backward()
+@pytest.mark.parametrize("shape", [(3,), (60, 8), (70, 8), (1000, 3), (3, 30)])
+def test_second_derivatives_are_right_for_expm_and_raise_for_the_rest(function, scalar, shape):
+    x, weights, direction = spd(3, *shape)
+
+    def gradient(x):
+        return torch.autograd.grad(function(x), x, weights, create_graph=True)[0]
+
+    first = gradient(x.requires_grad_())
+    if function is not te.linalg.expm:
+        with pytest.raises(NotImplementedError, match="second derivatives"):
+            first.sum().backward()
+        return
+    difference = (gradient(x + 1e-5 * direction) - gradient(x - 1e-5 * direction)) / 2e-5
+    assert_close(torch.autograd.grad(first, x, direction)[0], difference, 1e-8)
 
 
 def test_a_tensor_exponent_is_differentiable(dtype):

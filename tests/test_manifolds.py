@@ -34,6 +34,8 @@ from torch_ellip.manifolds import (
     UnitDeterminant,
 )
 
+pytestmark = pytest.mark.usefixtures("both_paths")
+
 CONES = {
     "PositiveDefinite": (PositiveDefinite(), (3, 3)),
     "Student": (EllipticalWishartManifold(8, STUDENT), (3, 3)),

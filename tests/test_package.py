@@ -147,3 +147,10 @@ def test_installed_elsewhere_with_only_its_requirements(how, tmp_path):
     result = run(sys.executable, "-S", "-W", "error", "-c", MAIN_JOB, cwd=site, env=environment)
     assert result.stdout.startswith(str(site))
     assert how == "git" or list(cache.glob("*.nbc"))
+
+
+def test_no_source_calls_an_lu_factorization():
+    """Batches of large matrices corrupt its pivots, once the threads have been set."""
+    calls = r"linalg\.(solve(_ex)?|inv(_ex)?|s?log?det|det|lu\w*)\(|\.(inverse|s?logdet|det)\("
+    for path in (ROOT / "torch_ellip").rglob("*.py"):
+        assert not re.search(calls, path.read_text(encoding="utf-8")), path

@@ -18,7 +18,6 @@ from ._arrays import (
     stored_dtype,
 )
 from .distributions import EllipticalWishart
-from .distributions.constraints import factorize
 from .distributions.densities import bartlett_shapes
 from .errors import InputError, first, require_choice
 from .estimators import WishartFit, fit_wishart
@@ -26,7 +25,7 @@ from .families import DensityGenerator, Gaussian
 from .families.base import Parameter, require_density
 from .fitting.samples.matrix_checks import matrix_defects
 from .linalg.basics import factor_logdet, field_size, real_entries, trace, traceless
-from .linalg.defects import rounding_tolerance
+from .linalg.defects import factorize, rounding_tolerance
 from .linalg.factor import cholesky, whitener
 from .linalg.functions import matrix_function
 from .linalg.spectra import Log

@@ -27,7 +27,7 @@ def rows(device):
             f"Wishart log_prob, {size}",
             partial(ours.log_prob, S),
             {"torch": partial(theirs.log_prob, S)},
-            2 if target else 1,
+            4 if target else 1,
             agree=1e-4,
         )
         peers = {
@@ -38,7 +38,7 @@ def rows(device):
             f"Wishart sample, {size}",
             partial(ours.sample, (count,)),
             peers,
-            1.5 if target else 1,
+            2 if target else 1,
             agree="random",
         )
 

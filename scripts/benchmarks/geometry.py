@@ -6,7 +6,7 @@ import geoopt
 import spd_learn.functional as spd_learn
 import torch
 from pyriemann.geometry.base import logm
-from pyriemann.geometry.distance import distance_riemann
+from pyriemann.geometry.distance import distance_riemann, pairwise_distance
 from pyriemann.geometry.geodesic import geodesic_riemann
 from pyriemann.geometry.mean import mean_riemann
 
@@ -15,8 +15,13 @@ import torch_ellip as te
 from .harness import Row, short, with_backward
 from .inputs import spd
 
-SHAPES = [(4096, 3), (256, 22), (64, 64)]
+SHAPES = [(4096, 3), (1000, 8), (256, 22), (200, 32), (64, 64)]
 OURS, THEIRS = te.manifolds.PositiveDefinite(), geoopt.SymmetricPositiveDefinite()
+
+
+def target(count, p, small, large):
+    """One for p up to 32, and one for p = 64."""
+    return 1 if (count, p) not in SHAPES else small if p <= 32 else large
 
 
 def adam_step(manifold, x, gradient):
@@ -32,10 +37,9 @@ def adam_step(manifold, x, gradient):
 
 
 def manifold_rows(device):
-    for count, p in [*SHAPES, (1, 8), (1, 256)]:
+    for count, p in [*SHAPES, (1, 8), (1, 22), (5, 40), (32, 128), (1, 256)]:
         x, y = (spd(count, p, torch.float32, device, 4 * p) for _ in range(2))
         u, v = (y - x) / 4, x - y.flip(0) / 2
-        headline = (count, p) in SHAPES
         calls = {"dist": (x, y), "logmap": (x, y), "expmap": (x, u), "transp": (x, y, v)}
         others = {"inner": (x, u, v), "norm": (x, u), "retr": (x, u), "retr_transp": (x, u, v)}
         others |= {"egrad2rgrad": (x, v), "proju": (x, v), "projx": (x,)}
@@ -44,14 +48,14 @@ def manifold_rows(device):
                 f"{name}, {count} × {p}",
                 partial(getattr(OURS, name), *arguments),
                 {"geoopt": partial(getattr(THEIRS, name), *arguments)},
-                3 if headline and name in calls else 1,
+                target(count, p, 10, 4) if name in calls else 1,
                 agree="another transport" if name == "retr_transp" else 1e-3,
             )
         yield Row(
             f"RiemannianAdam step, {count} × {p}",
             adam_step(OURS, x, v),
             {"geoopt": adam_step(THEIRS, x, v)},
-            2 if headline else 1,
+            target(count, p, 6, 4),
             agree=1e-3,
         )
 
@@ -91,17 +95,57 @@ def manifold_rows(device):
     )
 
     for count, p, dtype in [
-        *((*shape, torch.float64) for shape in SHAPES),
+        *((*shape, dtype) for shape in SHAPES for dtype in (torch.float32, torch.float64)),
         (1000, 3, torch.complex128),
         (10, 4, torch.float64),
     ]:
-        points = spd(count, p, dtype, device)
+        points, single = spd(count, p, dtype, device), dtype == torch.float32
         yield Row(
             f"Fréchet mean, {count} × {p} {short(dtype)}",
             partial(OURS.frechet_mean, points),
-            {"pyriemann": partial(mean_riemann, points.cpu().numpy())},
-            2 if count > 10 else 1,
-            agree=1e-6,
+            {
+                "pyriemann": partial(
+                    mean_riemann, points.cpu().numpy(), tol=1e-5 if single else 1e-8
+                )
+            },
+            target(count, p, 10, 4),
+            agree=1e-4 if single else 1e-6,
+        )
+
+
+def ill_conditioned_rows(device):
+    """Conditions of 1e4, as EEG has. In float32 the peers lose such pairs, so they get float64."""
+    x, y = (spd(256, 22, torch.float32, device, 88) for _ in range(2))
+    bases = torch.linalg.qr(torch.randn(2, 256, 22, 22, device=device)).Q
+    hard = (bases * torch.logspace(-4, 0, 22, device=device)) @ bases.mT
+    for label, count in (("one pair in 16", 16), ("every pair", 256)):
+        pair = [torch.cat([a[:count], b[count:]]) for a, b in zip((hard + hard.mT) / 2, (x, y))]
+        for name in ("dist", "logmap"):
+            yield Row(
+                f"{name}, 256 × 22, {label} ill-conditioned",
+                partial(getattr(OURS, name), *pair),
+                {"geoopt, float64": partial(getattr(THEIRS, name), *(z.double() for z in pair))},
+                2,
+                agree=1e-4,
+            )
+
+
+def pairwise_rows(device):
+    for rows, columns, p, dtype in [
+        (400, 600, 3, torch.float64),
+        (100, 200, 22, torch.float64),
+        (100, 200, 22, torch.float32),
+        (200, None, 22, torch.float64),
+        (200, 300, 8, torch.complex128),
+        (30, 50, 64, torch.float64),
+    ]:
+        sets = [spd(count, p, dtype, device) for count in (rows, columns) if count]
+        yield Row(
+            f"pairwise_dist, {rows} × {columns or 'themselves'} × {p} {short(dtype)}",
+            partial(OURS.pairwise_dist, *sets),
+            {"pyriemann": partial(pairwise_distance, *(x.cpu().numpy() for x in sets))},
+            20,
+            agree=1e-4 if dtype == torch.float32 else 1e-8,
         )
 
 
@@ -136,7 +180,7 @@ def function_rows(device):
         "invsqrtm": (te.linalg.invsqrtm, spd_learn.matrix_inv_sqrt.apply),
         "powm": (lambda x: te.linalg.powm(x, 0.3), lambda x: spd_learn.matrix_power.apply(x, 0.3)),
     }
-    for count, p in [*SHAPES, (4096, 2), (1, 8), (1, 256)]:
+    for count, p in [*SHAPES, (4096, 2), (1, 8), (1, 22), (5, 40), (32, 128), (1, 256)]:
         x = spd(count, p, torch.float32, device, 4 * p)
         for name, (ours, theirs) in pairs.items():
             if (count, p) in SHAPES or name == "logm":
@@ -144,7 +188,7 @@ def function_rows(device):
                     f"{name} with backward, {count} × {p}",
                     with_backward(ours, x),
                     {"spd_learn": with_backward(theirs, x)},
-                    2 if (count, p) in SHAPES else 1,
+                    target(count, p, 5, 2.5),
                     agree=1e-3,
                 )
 
@@ -181,6 +225,8 @@ def rayleigh(make_optimizer, matrix, start):
 
 def rows(device):
     yield from manifold_rows(device)
+    yield from ill_conditioned_rows(device)
+    yield from pairwise_rows(device)
     yield from other_manifold_rows(device)
     yield from function_rows(device)
     yield from complex_function_rows(device)

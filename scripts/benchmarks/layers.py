@@ -12,7 +12,8 @@ from .inputs import as_real, spd
 
 # Our floor is relative, and our batch norm takes a robust centre.
 AGREEMENT = {"ReEig": 1e-3, "BiMap": 1e-4, "batch norm": OTHER, "LogEig and Vectorize": 1e-3}
-SIZES = [(256, 22, 16), (64, 64, 32), (32, 128, 64)]
+# With the target of a network that has batch norm.
+SIZES = [(256, 22, 16, 5), (64, 64, 32, 3.5), (32, 128, 64, 2.5)]
 
 
 def step(model, x):
@@ -44,14 +45,14 @@ def networks(p_in, p_out, batch_norm, device):
 
 
 def rows(device):
-    for batch, p_in, p_out in SIZES:
+    for batch, p_in, p_out, goal in SIZES:
         size = f"({batch}, {p_in}, {p_out})"
         # With fewer samples than p_out every matrix is singular, so ReEig clamps.
         for case, samples in (("", 2 * p_in), (", clamping", p_out - 2)):
             x = spd(batch, p_in, torch.float32, device, samples)
             for batch_norm, label in ((True, "with"), (False, "without")):
                 mine, peer = networks(p_in, p_out, batch_norm, device)
-                target = (2 if case or device.type == "cuda" else 3) if batch_norm else 1
+                target = (2 if device.type == "cuda" else goal) if batch_norm else 1
                 yield Row(
                     f"network {label} batch norm, {size}{case}",
                     step(mine, x),

@@ -1,15 +1,25 @@
 """The kernels against the torch code, which is the definition."""
 
 import contextlib
-import ctypes
 import functools
-import mmap
 import sys
 
 import numpy as np
 import pytest
 import torch
-from support import C64, C128, F32, F64, STUDENT, assert_close, matrices, spd, sym, vectors
+from support import (
+    C64,
+    C128,
+    F32,
+    F64,
+    STUDENT,
+    assert_close,
+    between_guard_pages,
+    matrices,
+    spd,
+    sym,
+    vectors,
+)
 
 import torch_ellip as te
 from torch_ellip.fitting import compiled, compiled_gradients
@@ -324,20 +334,6 @@ def test_any_layout(layout, make, fit, kind, monkeypatch):
         found, expected = (outputs(fit(x, sample_weight=weights)) for x in (layout(data), data))
     for ours, theirs in zip(found, expected):
         assert_close(ours.reshape(theirs.shape), theirs, 1e-5)
-
-
-def between_guard_pages(values):
-    """Copies that begin and end at memory whose reading would crash the process."""
-    page = mmap.PAGESIZE
-    size = -(-values.nbytes // page) * page
-    memory = np.frombuffer(mmap.mmap(-1, size + 2 * page), np.uint8)
-    for offset in (0, size + page):
-        address = ctypes.c_void_p(memory.ctypes.data + offset)
-        assert ctypes.CDLL(None).mprotect(address, page, 0) == 0
-    for start in (page, page + size - values.nbytes):
-        copy = memory[start : start + values.nbytes].view(values.dtype).reshape(values.shape)
-        copy[...] = values
-        yield copy
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="calls mprotect")

@@ -74,7 +74,9 @@ signal.signal(signal.SIGINT, signal.default_int_handler)
 torch.set_num_threads(2)
 x = torch.randn(24, 48, 60, dtype=torch.float64)
 S, X = x @ x.mT, torch.randn(4000, 50, 4)
-calls = [lambda: te.linalg.logm(S), lambda: te.fit_elliptical(X, te.Tyler())]
+large = torch.eye(170).expand(2, -1, -1)
+calls = [lambda: te.linalg.logm(S), lambda: te.linalg.logm(large)]
+calls += [lambda: te.fit_elliptical(X, te.Tyler())]
 for call in calls:
     call()
     for _ in range(100):
@@ -124,6 +126,8 @@ def test_fits_work_with_numba_turned_off():
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="names an x86 processor")
 def test_the_kernels_compiled_without_avx512(tmp_path):
     """Any x86 processor runs this code, which has neither wide vectors nor fused products."""
-    files = [Path(__file__).with_name(f"test_kernel_{name}.py") for name in ("fits", "parts")]
+    files = [
+        Path(__file__).with_name(f"test_kernel_{name}.py") for name in ("fits", "linalg", "parts")
+    ]
     script = ["-m", "pytest", "-q", "-p", "no:cacheprovider", *files]
     run(script, NUMBA_CPU_NAME="x86-64", NUMBA_CPU_FEATURES="", NUMBA_CACHE_DIR=str(tmp_path))

@@ -10,8 +10,8 @@ from torch.distributions import Distribution
 from .._arrays import as_companion, as_tensor, require_square
 from ..errors import InputError
 from ..linalg.basics import factor_logdet, field_size
+from ..linalg.defects import factorize
 from ..linalg.factor import invert_lower
-from .constraints import factorize
 
 
 class ScatterDistribution(Distribution):
@@ -60,7 +60,9 @@ class ScatterDistribution(Distribution):
         return value
 
     def _log_prob(self, value: Tensor, like: Tensor) -> Tensor:
-        return (value + value.new_zeros(self.batch_shape)).to(like.dtype.to_real())
+        if self.batch_shape:
+            value = value + value.new_zeros(self.batch_shape)
+        return value.to(like.dtype.to_real())
 
     @property
     def _whitener(self) -> Tensor:

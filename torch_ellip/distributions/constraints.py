@@ -5,16 +5,14 @@ from torch.distributions import constraints
 
 from ..errors import InputError, first
 from ..linalg.basics import all_finite
-from ..linalg.defects import is_hermitian, rounding_tolerance
-from ..linalg.factor import checked_cholesky, cholesky, failed
+from ..linalg.defects import are_positive_definite
 
 
 class _PositiveDefinite(constraints.Constraint):
     event_dim = 2
 
     def check(self, value: Tensor) -> Tensor:
-        hermitian = is_hermitian(value, rounding_tolerance(value.dtype))
-        return hermitian & ~failed(cholesky(value.detach()))
+        return are_positive_definite(value)
 
 
 class _FiniteVector(constraints.Constraint):
@@ -26,17 +24,6 @@ class _FiniteVector(constraints.Constraint):
 
 positive_definite = _PositiveDefinite()
 finite_vector = _FiniteVector()
-
-
-def factorize(x: Tensor, name: str, validate: bool) -> Tensor:
-    """The Cholesky factor, which also serves to enforce ``positive_definite``."""
-    if not validate:
-        return cholesky(x)
-    factor = checked_cholesky(x, name)
-    skew = ~is_hermitian(x, rounding_tolerance(x.dtype))
-    if skew.any():
-        raise InputError(f"{first(name, skew)} is not symmetric (Hermitian). Symmetrize it.")
-    return factor
 
 
 def require_finite_vectors(x: Tensor, name: str) -> None:

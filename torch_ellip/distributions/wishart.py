@@ -1,6 +1,7 @@
 """The elliptical Wishart distribution."""
 
 import math
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -11,11 +12,48 @@ from .._arrays import as_companion, broadcast_shapes, without_autocast
 from ..errors import InputError
 from ..families import DensityGenerator, Gaussian
 from ..families.base import Parameter, above, require_density
-from ..families.law import standard_gamma, standard_normal
-from ..linalg.basics import diagonal, factor_logdet, hermitian, real_entries, real_product
+from ..families.law import gamma_law, standard_normal
+from ..linalg.basics import (
+    diagonal,
+    field_size,
+    hermitian,
+    is_traced,
+    known_hermitian,
+    product,
+    real_entries,
+    real_product,
+    upper_triangle,
+)
+from ..linalg.defects import factorize
+from ..linalg.factor import invert_lower
+from ..linalg.fusion import fused
 from .base import ScatterDistribution
-from .constraints import factorize, positive_definite
+from .constraints import positive_definite
 from .densities import bartlett_shapes, determinant_power, wishart_constant
+
+# A user's family can depend on anything.
+_FAMILIES = Gaussian.__module__.rpartition(".")[0]
+
+
+@fused(2, 1, 1, 0)
+def _bartlett(factor: Tensor, squares: Tensor, noise: Tensor, radius: Tensor | None) -> Tensor:
+    """The draw whose triangle has these ``squares`` on its diagonal, and whose q is radius²."""
+    root = product(upper_triangle(squares.sqrt(), noise), factor.mH)
+    if radius is not None:
+        current = field_size(factor) * (squares.sum(-1) + real_product(noise, noise).sum(-1))
+        root = root * (radius * current.rsqrt())[..., None, None]
+    return hermitian(known_hermitian(product(root.mH, root)))
+
+
+@fused(2)
+def _pivots(value: Tensor, validate: bool) -> Tensor:
+    return diagonal(factorize(value, "value", validate))
+
+
+@fused(2)
+def _precision(factor: Tensor) -> Tensor:
+    inverse = invert_lower(factor)
+    return known_hermitian(product(inverse.mH, inverse))
 
 
 class EllipticalWishart(ScatterDistribution):
@@ -56,6 +94,31 @@ class EllipticalWishart(ScatterDistribution):
         batch = broadcast_shapes(center=self._matrix.shape[:-2], n=self._n.shape, **shapes)
         self._set_shapes(batch, (p, p))
         family.for_field(self._c, self._d)
+        self._is_fixed = isinstance(n, int | float) and type(family).__module__.startswith(
+            _FAMILIES
+        )
+        self._known: dict[Any, Any] = {}
+
+    def _once(self, name: str, make: Callable[[], Any]) -> Any:
+        """What depends only on n and the family is kept, if those are plain numbers."""
+        key = name, type(self.family), *self.family.parameters().values()
+        plain = self._is_fixed and not any(isinstance(x, Tensor) for x in key)
+        if not plain or is_traced() or torch.is_inference_mode_enabled():
+            return make()
+        if key not in self._known:
+            self._known[key] = make()
+        return self._known[key]
+
+    def _constants(self) -> tuple[Tensor, Tensor, Tensor, Tensor, DensityGenerator]:
+        """Of the log-density: its constant, its slopes in log det S and Σ, d and the family."""
+        p, c, n, family = self._p, self._c, self._n, self._family
+        return (
+            wishart_constant(family, n, p, c),
+            determinant_power(n, p, c),
+            -c / 2 * n,
+            self._d,
+            family,
+        )
 
     @property
     def n(self) -> Tensor:
@@ -108,38 +171,33 @@ class EllipticalWishart(ScatterDistribution):
         """Draws by Bartlett's factor, at a cost that does not grow with n."""
         shape = torch.Size(sample_shape) + self.batch_shape
         p, c, like = self._p, self._c, self._factor
-        squares = standard_gamma(bartlett_shapes(self._n, p, c), torch.Size((*shape, p))) * (2 / c)
-        rows, columns = torch.triu_indices(p, p, 1, device=like.device)
-        noise = standard_normal((*shape, len(rows)), like)
-        entries = like.new_zeros((*shape, p * p))
-        entries[..., rows * p + columns] = noise
-        entries[..., :: p + 1] = squares.sqrt().to(like.dtype)
-        upper = entries.view(*shape, p, p)
+        law = self._once("squares", lambda: gamma_law(bartlett_shapes(self._n, p, c), c / 2))
+        own = (*shape, p)
+        squares = law.rsample(own[:-1]) if not self._n.ndim else law.expand(own).rsample()
+        noise, radius = standard_normal((*shape, p * (p - 1) // 2), like), None
         if type(self.family) is not Gaussian:
-            radius = self._family.law(self._d).rsample(shape)
-            current = c * (squares.sum(-1) + real_product(noise, noise).sum(-1))
-            upper = upper * self._narrow((radius / current).sqrt())[..., None, None]
-        with without_autocast(like.device):
-            root = upper @ like.mH
-            return hermitian(root.mH @ root)
+            radius = self._once("radius", lambda: self._family.law(self._d)).rsample(shape)
+            # In single precision, heavy tails would overflow before their root is taken.
+            radius = self._narrow(radius.sqrt())
+        return _bartlett(like, self._narrow(squares), noise, radius)
 
     def log_prob(self, value: Tensor) -> Tensor:
         value = self._value(value)
-        p, c, n, family = self._p, self._c, self._n, self._family
+        constant, power, slope, d, family = self._once("density", self._constants)
+        pivots, precision = (
+            _pivots(value, self._validate_args),
+            _precision(self._factor.to(value.dtype)),
+        )
         with without_autocast(value.device):
-            logdet = factor_logdet(factorize(value, "value", self._validate_args), torch.float64)
-            whitener = self._whitener.to(value.dtype)
-            precision = real_entries(whitener.mH @ whitener)
-            q = c * torch.einsum("...i,...i->...", real_entries(value), precision).double()
-        constant = wishart_constant(family, n, p, c) - c / 2 * n * self._logdet
-        total = constant + determinant_power(n, p, c) * logdet + family.log_h(q, self._d)
-        return self._log_prob(total, value)
+            q = torch.einsum("...i,...i->...", real_entries(value), real_entries(precision))
+        total = torch.addcmul(constant, slope, self._logdet) + family.log_h(self._c * q.double(), d)
+        return self._log_prob(total.addcmul(power, pivots.double().log().sum(-1), value=2), value)
 
     def entropy(self) -> Tensor:
         p, c, n, family = self._p, self._c, self._n, self._family
         law = family.law(self._d)
         direction = bartlett_shapes(n, p, c).digamma().sum(-1) - p * (self._d / 2).digamma()
         mean_logdet = self._logdet + p * (law.mean_log() - math.log(c)) + direction
-        constant = wishart_constant(family, n, p, c) - c / 2 * n * self._logdet
-        total = constant + determinant_power(n, p, c) * mean_logdet + law.mean_log_h()
+        constant, power, slope, *_ = self._once("density", self._constants)
+        total = constant + slope * self._logdet + power * mean_logdet + law.mean_log_h()
         return self._log_prob(-total, self._matrix)

@@ -50,6 +50,9 @@ def standard_normal(shape: tuple[int, ...], like: Tensor) -> Tensor:
 
 
 def standard_gamma(concentration: Tensor, shape: torch.Size) -> Tensor:
-    unit = concentration.new_ones(())
-    law = torch.distributions.Gamma(concentration.expand(shape), unit, validate_args=False)
-    return law.rsample()
+    return gamma_law(concentration.expand(shape)).rsample()
+
+
+def gamma_law(concentration: Tensor, rate: float = 1.0) -> torch.distributions.Gamma:
+    rates = concentration.new_full((), rate)
+    return torch.distributions.Gamma(concentration, rates, validate_args=False)

@@ -7,10 +7,11 @@ import torch
 from torch import Tensor
 
 from .._arrays import as_companion
-from ..distributions.constraints import factorize, require_finite_vectors
+from ..distributions.constraints import require_finite_vectors
 from ..errors import InputError, first
 from ..families.base import Parameter
 from ..linalg.basics import real_view
+from ..linalg.defects import factorize
 from ..linalg.factor import invert_lower
 
 
@@ -56,7 +57,7 @@ def as_guess(init: Any, p: int, dtype: torch.dtype, device: torch.device) -> dic
                 f"init must be a matrix (..., {p}, {p}), a (location, scatter) pair or an earlier "
                 f"fit; got shape {tuple(scatter.shape)}."
             )
-        guess["init"] = invert_lower(factorize(scatter, "init", validate=True))
+        guess["init"] = invert_lower(factorize(scatter, "init", True))
     if location is not None:
         guess["init location"] = as_location(location, "init", p, dtype, device).detach()
     return guess

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .._arrays import as_numpy, double_dtype, empty, load, split_batch
+from .._arrays import as_companion, as_numpy, double_dtype, empty, load, split_batch
 from ..errors import ConvergenceError
 from ..families.base import SMALLEST_FORM
 from ..kernels import fits as kernels
@@ -172,7 +172,7 @@ def _weighing(batch: Batch, rows: Rows, data: Tensor, root: Any, state: State) -
         logdet = samples.mean(factor_logdet(cholesky(data.detach().to(double_dtype(data.dtype)))))
     n: Any = rows.n
     if state.coordinates is not None and n is not None:
-        n = torch.as_tensor(n, dtype=torch.float64)
+        n = as_companion(n, "n", torch.float64, data.device)
     family, free = batch.family_with(rows.parameters), batch.location == "joint"
     problem = Problem(samples, family, n, None, free, mean_logdet=logdet)
     with torch.no_grad():

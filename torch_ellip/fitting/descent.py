@@ -1,28 +1,69 @@
 """Batched conjugate gradient and Adam on the autograd likelihood."""
 
+from collections.abc import Callable
 from typing import Any, NamedTuple, Self
 
 import torch
 from torch import Tensor
 
 from .._geoopt import ManifoldParameter, RiemannianAdam
-from ..optim.conjugate_gradient import RULES, Search, Space, Vector, advance, aim, scaled
+from ..linalg.fusion import fused_rows
+from ..optim.conjugate_gradient import RULES, Search, Vector, aim, conclude, scaled, trial
 from ..solver.loop import Progress, choose, map_tensors
-from .objectives import Likelihood
+from .objectives import Geometry, Likelihood
+
+
+def _on_geometry(formula: Callable[..., Any]) -> Callable[..., Any]:
+    """What lies between two evaluations of the loss is one kernel, if the geometry has one."""
+    quick = fused_rows(formula)
+    return lambda geometry, *others: (quick if geometry.has_kernel else formula)(geometry, *others)
+
+
+def _residual(geometry: Geometry, search: Search) -> Tensor:
+    residual = geometry.size(search.point, search.gradient, search.gradient_norm2)
+    return residual.masked_fill(search.stalled, torch.nan)
+
+
+@_on_geometry
+def _first_search(
+    geometry: Geometry, point: Vector, loss: Tensor, euclidean: Vector, noise: Tensor
+) -> tuple[Search, Tensor]:
+    space = geometry.space()
+    gradient = space.gradient(point, euclidean)
+    direction, norm2 = tuple(-part for part in gradient), space.inner(point, gradient)
+    size = geometry.size(point, gradient, norm2)
+    # In the Fisher metric the curvature is near 1; far away, step no more than a length of 1.
+    return aim(space, point, loss, gradient, direction, size.clamp_min(1), noise, norm2), size
+
+
+@_on_geometry
+def _trial(geometry: Geometry, *line: Any) -> tuple[Vector, Vector]:
+    return trial(geometry.space(), *line)
+
+
+@_on_geometry
+def _next_search(geometry: Geometry, *tried: Any) -> tuple[Search, Tensor]:
+    search, _ = conclude(geometry.space(), *tried)
+    return search, _residual(geometry, search)
+
+
+@_on_geometry
+def _gradient_size(geometry: Geometry, point: Vector, euclidean: Vector) -> Tensor:
+    space = geometry.space()
+    gradient = space.gradient(point, euclidean)
+    return geometry.size(point, gradient, space.inner(point, gradient))
 
 
 class _Descent:
     def __init__(self, likelihood: Likelihood) -> None:
-        self.likelihood = likelihood
-        manifolds = likelihood.manifolds()
-        self.space = Space(manifolds, (1.0,) * len(manifolds), 1)
+        self.likelihood, self.geometry = likelihood, likelihood.geometry()
 
     def select(self, index: Tensor) -> Self:
         return type(self)(self.likelihood.select(index))
 
     def objective(self, point: Vector) -> tuple[Tensor, Vector]:
         with torch.enable_grad():
-            leaves = tuple(part.detach().clone().requires_grad_() for part in point)
+            leaves = tuple(part.detach().requires_grad_() for part in point)
             loss = self.likelihood.loss(leaves)
             gradient = torch.autograd.grad(loss.sum(), leaves)
         ranks = self.likelihood.problem.samples.ranks
@@ -32,24 +73,16 @@ class _Descent:
 class ConjugateGradient(_Descent):
     def start(self, tolerance: Tensor) -> Progress:
         point = self.likelihood.origin()
-        loss, euclidean = self.objective(point)
-        gradient = self.space.gradient(point, euclidean)
-        direction = tuple(-part for part in gradient)
-        norm2 = self.space.inner(point, gradient)
-        # In the Fisher metric the curvature is near 1; far away, step no more than a length of 1.
-        curvature = self.likelihood.size(point, gradient, norm2).clamp_min(1)
-        noise = self.likelihood.rounding()
-        search = aim(self.space, point, loss, gradient, direction, curvature, noise, norm2)
-        return self._report(search, tolerance)
+        found = *self.objective(point), self.likelihood.rounding()
+        search, residual = _first_search(self.geometry, point, *found)
+        return Progress(search.point, residual, tolerance, search)
 
     def step(self, progress: Progress, count: int) -> Progress:
-        search, _ = advance(self.space, self.objective, progress.memory, RULES[0])
-        return self._report(search, progress.tolerance)
-
-    def _report(self, search: Search, tolerance: Any) -> Progress:
-        residual = self.likelihood.size(search.point, search.gradient, search.gradient_norm2)
-        residual = residual.masked_fill(search.stalled, torch.nan)
-        return Progress(search.point, residual, tolerance, search)
+        last = progress.memory
+        point, direction = _trial(self.geometry, last.point, last.direction, last.bracket.step)
+        tried = last, point, direction, *self.objective(point), RULES[0]
+        search, residual = _next_search(self.geometry, *tried)
+        return Progress(search.point, residual, progress.tolerance, search)
 
 
 class _Moments(NamedTuple):
@@ -70,7 +103,7 @@ class Adam(_Descent):
 
     def __init__(self, likelihood: Likelihood) -> None:
         super().__init__(likelihood)
-        parts = zip(likelihood.origin(), self.space.manifolds)
+        parts = zip(likelihood.origin(), self.geometry.space().manifolds)
         self.params = [ManifoldParameter(part.clone(), manifold) for part, manifold in parts]
         self.optimizer = RiemannianAdam(self.params, lr=0.5, betas=(0.5, 0.9), eps=0.5)
 
@@ -106,6 +139,6 @@ class Adam(_Descent):
         return self._report(point, memory, progress.tolerance)
 
     def _report(self, point: Vector, memory: _Moments, tolerance: Any) -> Progress:
-        gradient = self.space.gradient(point, memory.euclidean)
-        size = self.likelihood.size(point, gradient, self.space.inner(point, gradient))
-        return Progress(point, size, tolerance, memory)
+        return Progress(
+            point, _gradient_size(self.geometry, point, memory.euclidean), tolerance, memory
+        )

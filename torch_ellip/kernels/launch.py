@@ -40,18 +40,18 @@ class Listeners(NamedTuple):
 SILENT = Listeners(id, id)
 
 
-def _compile(name: str) -> Any:
+def _compile(name: str, single: bool) -> Any:
     from .compiled.pieces import compile_piece
 
-    return compile_piece(name)
+    return compile_piece(name, single)
 
 
 @functools.cache
-def piece(name: str) -> Any:
+def piece(name: str, single: bool = False) -> Any:
     # LLVM calls back into Python, where a KeyboardInterrupt is lost. Only the main thread gets one.
     pool = ThreadPoolExecutor(1)
     try:
-        return pool.submit(_compile, name).result()
+        return pool.submit(_compile, name, single).result()
     finally:
         pool.shutdown(wait=False)
 

@@ -16,6 +16,11 @@ LANE_BYTES = 8 * WIDTH
 # Products work on TILE×TILE lanes at once, so rows and columns are padded to multiples of it.
 TILE = 4
 
+# What a product may skip, and how it treats what is there already.
+LOWER_OUT, LOWER_LEFT, LOWER_RIGHT, UPPER_LEFT, UPPER_RIGHT, ADD, SUBTRACT = (
+    2**k for k in range(7)
+)
+
 # Where the location comes from.
 KNOWN, MEAN, FREE = range(3)
 # What a sweep over the samples is for.
@@ -103,4 +108,37 @@ class Work(ctypes.Structure):
         *_fields(c_int64, "block phase steps loaded skewed"),
         *_fields(StoredGrid, " ".join([SQUARES, COLUMNS, PACKED, TILES])),
         *_fields(StoredGrid, " ".join([PER_GROUP, SHORT, PER_SAMPLE])),
+    ]
+
+
+# A program's steps act on entries in one of these ways. A comparison gives 0 or 1.
+PLUS, MINUS, TIMES, OVER, MEAN_OF, HALF_GAP, MAXIMUM, MINIMUM, BELOW, NOT_ABOVE = range(10)
+SELECT, MULTIPLY_ADD, ABSOLUTE, ROOT, LOG, EXP, EXPM1, RAISED = range(10, 18)
+MOST_ARRAYS = 64
+
+# A grid in a thread's arena: its first lane, and the lanes from one row or column to the next.
+Placed = c_int64 * 3
+
+
+class Step(ctypes.Structure):
+    """One step of a program: a piece, by address, and what it works on."""
+
+    _fields_ = [
+        *_fields(c_int64, "piece rows columns depth form option table"),
+        *_fields(Placed, "out spare a b c d"),
+    ]
+
+
+class Run(ctypes.Structure):
+    """A program's launch on a batch of two axes. A block is a register's worth of the inner."""
+
+    _fields_ = [
+        *_fields(c_int64, "next_task next_slot declined"),
+        ("own_cache_line", StoredLanes),
+        *_fields(c_int64, "start stop grain slots arenas arena_bytes"),
+        # Each thread takes the steps before ``repeated`` once, and the rest for each block.
+        *_fields(c_int64, "steps repeated end inner blocks_to_a_row"),
+        # A table of each array's bytes from one outer, and one inner, index to the next.
+        *_fields(c_int64, "strides"),
+        ("addresses", c_int64 * MOST_ARRAYS),
     ]

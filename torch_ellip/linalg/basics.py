@@ -1,10 +1,14 @@
 """Short formulas on batches of real or complex matrices."""
 
 import cmath
+import itertools
 import os
+from typing import cast
 
 import torch
 from torch import Tensor
+
+from .symbols import Symbol
 
 # Tests switch this off, to take the paths of a GPU without one.
 _CPU_BRANCHES = True
@@ -28,6 +32,8 @@ def can_compile(device: torch.device) -> bool:
 
 def all_finite(x: Tensor) -> bool:
     """A quick screen: a sum meets every NaN and infinity, though it can also overflow."""
+    if isinstance(x, Symbol):
+        return not (~x.sum(tuple(range(-x.ndim, 0))).isfinite()).any()
     return cmath.isfinite(x.detach().sum().item())
 
 
@@ -37,7 +43,12 @@ def field_size(x: Tensor) -> int:
 
 
 def hermitian(x: Tensor) -> Tensor:
-    return (x + x.mH).mul_(0.5)
+    return x.hermitian() if isinstance(x, Symbol) else (x + x.mH).mul_(0.5)
+
+
+def known_hermitian(product: Tensor) -> Tensor:
+    """Mark a product that is Hermitian but for rounding, so that a kernel computes half of it."""
+    return product.known_hermitian() if isinstance(product, Symbol) else product
 
 
 def diagonal(x: Tensor) -> Tensor:
@@ -51,6 +62,8 @@ def trace(x: Tensor) -> Tensor:
 
 
 def identity_like(x: Tensor) -> Tensor:
+    if isinstance(x, Symbol):
+        return x.banded(0, 1, 0)
     return torch.eye(x.shape[-1], dtype=x.dtype, device=x.device)
 
 
@@ -73,14 +86,11 @@ def congruence(factor: Tensor, x: Tensor) -> Tensor:
     return product(product(factor, x), factor.mH)
 
 
-def sandwich(x: Tensor, factor: Tensor) -> Tensor:
-    """factorᴴ · x · factor for Hermitian x (..., K, p, p) and a factor (..., p, m) shared by the K.
-
-    Stacking the K matrices makes it two large products, and not 2K small ones.
-    """
-    count, (p, m) = x.shape[-3], factor.shape[-2:]
-    half = (x.flatten(-3, -2) @ factor).unflatten(-2, (count, p)).mH
-    return (half.flatten(-3, -2) @ factor).unflatten(-2, (count, m))
+def hermitian_congruence(factor: Tensor, x: Tensor) -> Tensor:
+    """The Hermitian part of the ``congruence``."""
+    if isinstance(x, Symbol):
+        return congruence(factor, hermitian(x)).known_hermitian()
+    return hermitian(congruence(factor, x))
 
 
 def shrink(x: Tensor, amount: Tensor) -> Tensor:
@@ -123,7 +133,13 @@ def real_product(a: Tensor, b: Tensor, out: Tensor | None = None) -> Tensor:
 
 
 def frobenius_inner(a: Tensor, b: Tensor) -> Tensor:
-    return (real_entries(a) * real_entries(b)).sum(-1)
+    return real_product(a, b).sum((-2, -1))
+
+
+def largest_entry(x: Tensor) -> Tensor:
+    """The size of the largest real or imaginary part."""
+    sizes = torch.maximum(x.real.abs(), x.imag.abs()) if x.is_complex() else x.abs()
+    return sizes.amax((-2, -1))
 
 
 def safe_sqrt(x: Tensor) -> Tensor:
@@ -145,6 +161,19 @@ def vectorize(x: Tensor) -> Tensor:
     rows, columns = torch.triu_indices(p, p, 1, device=x.device)
     upper = x.flatten(-2).index_select(-1, rows * p + columns)
     return torch.cat([diagonal(x), real_view(upper) * 2**0.5], -1)
+
+
+def upper_triangle(on: Tensor, above: Tensor) -> Tensor:
+    """The triangular matrices with this diagonal, and these entries above it by rows."""
+    p = on.shape[-1]
+    if isinstance(on, Symbol):
+        numbers = itertools.count()
+        entries = [next(numbers) if j > i else -1 for i in range(p) for j in range(p)]
+        return (cast(Symbol, above).take(entries, (p, p)) + on.diag_embed()).known_upper()
+    rows, columns = torch.triu_indices(p, p, 1, device=on.device)
+    flat = above.new_zeros((*on.shape[:-1], p * p))
+    flat[..., rows * p + columns], flat[..., :: p + 1] = above, on.to(above.dtype)
+    return flat.unflatten(-1, (p, p))
 
 
 def unpack_hermitian(entries: Tensor, like: Tensor) -> Tensor:

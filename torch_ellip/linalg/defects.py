@@ -3,7 +3,10 @@
 import torch
 from torch import Tensor
 
-from .basics import diagonal, real_entries, real_product
+from ..errors import InputError, first
+from .basics import diagonal, largest_entry, real_product
+from .factor import checked_cholesky, cholesky, failed
+from .fusion import fused
 
 
 def rounding_tolerance(dtype: torch.dtype) -> float:
@@ -24,9 +27,9 @@ def correlation(x: Tensor) -> Tensor:
 
 def asymmetry(x: Tensor) -> Tensor:
     """The largest entry of x − xᴴ."""
-    difference = real_entries(x - x.mH)
-    # Real parts come in pairs of opposite sign; imaginary parts do not.
-    return (difference.abs_() if x.is_complex() else difference).amax(-1)
+    difference = x - x.mH
+    # Real parts come in pairs of opposite sign.
+    return largest_entry(difference) if x.is_complex() else difference.amax((-2, -1))
 
 
 def is_hermitian(x: Tensor, tolerance: float) -> Tensor:
@@ -34,11 +37,29 @@ def is_hermitian(x: Tensor, tolerance: float) -> Tensor:
     return asymmetry(correlation(x.detach())) <= tolerance
 
 
+@fused(2)
+def are_positive_definite(x: Tensor) -> Tensor:
+    return is_hermitian(x, rounding_tolerance(x.dtype)) & ~failed(cholesky(x.detach()))
+
+
+@fused(2)
+def factorize(x: Tensor, name: str, validate: bool, rounding: float | None = None) -> Tensor:
+    """The Cholesky factor, which also serves to enforce ``are_positive_definite``."""
+    if not validate:
+        return cholesky(x)
+    factor = checked_cholesky(x, name)
+    skew = ~is_hermitian(x, rounding or rounding_tolerance(x.dtype))
+    if skew.any():
+        raise InputError(f"{first(name, skew)} is not symmetric (Hermitian). Symmetrize it.")
+    return factor
+
+
 def singular_condition(dtype: torch.dtype, p: int) -> float:
     """The ``condition`` beyond which a matrix of this type cannot be told from a singular one."""
     return 1 / max(2 * torch.finfo(dtype).eps, 8 * p * torch.finfo(torch.float64).eps)
 
 
+@fused(2, 2)
 def condition(factor: Tensor, inverse: Tensor) -> Tensor:
     """The sum of Σᵢᵢ·(Σ⁻¹)ᵢᵢ for Σ = factor·factorᴴ: how much Σ amplifies rounding."""
     variances = real_product(factor, factor).sum(-1)

@@ -6,12 +6,12 @@ import torch
 from torch import Tensor
 
 from .._arrays import double_dtype
-from . import small
 from .basics import all_finite, can_branch, diagonal
 from .factor import cholesky, failed, require_finite
+from .fusion import fused
+from .symbols import Symbol
 from .threads import across_threads, join
 
-_SMALL_COUNT = 768
 _THREAD_GRAIN = 2048
 # cuSOLVER's batched routine is reported to fail above about 32,000 matrices a call.
 _CUDA_COUNT = 16384
@@ -29,17 +29,17 @@ def in_guarded_calls(x: Tensor, vectors: bool) -> tuple[Tensor, ...]:
     return tuple(join(list(parts), x.shape[:-2]).to(dtype) for parts, dtype in pairs)
 
 
+@fused(2)
 def _decompose(x: Tensor, vectors: bool) -> tuple[Tensor, ...]:
     if torch.compiler.is_compiling() or x.is_meta:
         return _lapack(x, vectors)
-    x = x.detach()
     try:
-        if not can_branch(x):
-            return in_guarded_calls(x, vectors)
-        if small.applies(x, _SMALL_COUNT):
-            parts = tuple(part for part in small.eigh(x, vectors) if part is not None)
-        else:
+        if isinstance(x, Symbol):
+            parts = x.eigh(vectors)
+        elif can_branch(x):
             parts = across_threads(functools.partial(_lapack, vectors=vectors), x, _THREAD_GRAIN)
+        else:
+            return in_guarded_calls(x, vectors)
     except torch.linalg.LinAlgError:
         require_finite(x, "The input")
         raise
@@ -49,19 +49,19 @@ def _decompose(x: Tensor, vectors: bool) -> tuple[Tensor, ...]:
 
 
 def eigh(x: Tensor) -> tuple[Tensor, Tensor]:
-    """Eigenvalues, in no particular order, and eigenvectors."""
-    values, vectors = _decompose(x, True)
+    """Eigenvalues, in no particular order, and eigenvectors. Only the lower triangle is read."""
+    values, vectors = _decompose(x.detach(), True)
     return values, vectors
 
 
 def eigvalsh(x: Tensor) -> Tensor:
-    return _decompose(x, False)[0]
+    return _decompose(x.detach(), False)[0]
 
 
-def is_spread(values: Tensor) -> bool:
-    """Whether some smallest eigenvalue has lost two thirds of its digits to the largest."""
+def is_spread(values: Tensor) -> Tensor:
+    """Where the smallest eigenvalue has lost two thirds of its digits to the largest, or is 0."""
     low, high = values.aminmax(dim=-1)
-    return bool((low < torch.finfo(values.dtype).eps ** (2 / 3) * high).any())
+    return low <= torch.finfo(values.dtype).eps ** (2 / 3) * high
 
 
 def eigh_of_square(root: Tensor) -> tuple[Tensor, Tensor]:
@@ -73,10 +73,9 @@ def eigh_of_square(root: Tensor) -> tuple[Tensor, Tensor]:
 def graded_eigh(x: Tensor) -> tuple[Tensor, Tensor]:
     """``eigh`` that keeps the small eigenvalues that come from channels in small units."""
     values, vectors = eigh(x)
-    if torch.compiler.is_compiling() or not is_spread(values):
-        return values, vectors
     low, high = diagonal(x).aminmax(dim=-1)
-    if not (graded := high > 1e3 * low).any():
+    graded = is_spread(values) & (high > 1e3 * low)
+    if torch.compiler.is_compiling() or not graded.any():
         return values, vectors
     root = cholesky(x.to(double_dtype(x.dtype)))
     graded &= ~failed(root)

@@ -8,16 +8,20 @@ from torch import Tensor
 from ..errors import InputError, first
 from . import small
 from .basics import all_finite, can_branch, diagonal, hermitian, identity_like
+from .fusion import fused
+from .symbols import Symbol
 from .threads import across_threads, thread_count
 
-_SMALL_COUNT = 512
 _CHOLESKY_GRAIN = 2**16
 _INVERSE_GRAIN = 2**14
 
 
+@fused(2)
 def cholesky(x: Tensor) -> Tensor:
     """The lower factor, without waiting for the device. See ``failed``."""
-    if small.applies(x, _SMALL_COUNT) and not x.requires_grad:
+    if isinstance(x, Symbol):
+        return x.cholesky()
+    if small.applies(x) and not x.requires_grad:
         return small.cholesky(x)
     factor, info = across_threads(torch.linalg.cholesky_ex, x, _CHOLESKY_GRAIN)
     if can_branch(x) and not info.any():
@@ -32,16 +36,6 @@ def cholesky(x: Tensor) -> Tensor:
 def failed(factor: Tensor) -> Tensor:
     """Where ``cholesky`` met a matrix that is not finite and positive definite."""
     return ~diagonal(factor).sum(-1).isfinite()
-
-
-def indefinite(x: Tensor) -> Tensor:
-    """``failed(cholesky(x))`` for finite matrices, without assembling the factors."""
-    if small.applies(x, _SMALL_COUNT):
-        return failed(small.cholesky(x))
-    (info,) = across_threads(
-        lambda part: torch.linalg.cholesky_ex(part)[1:], x, _CHOLESKY_GRAIN // 2
-    )
-    return info.bool()
 
 
 def refuse_indefinite(x: Tensor, flags: Tensor, name: str) -> None:
@@ -62,6 +56,7 @@ def require_finite(x: Tensor, name: str) -> None:
         raise InputError(f"{first(name, flags)} holds NaN or infinity. Remove or repair it.")
 
 
+@fused(2)
 def checked_cholesky(x: Tensor, name: str) -> Tensor:
     factor = cholesky(x)
     refuse_failures(x, factor, name)
@@ -79,8 +74,11 @@ def _invert_from_the_right(factor: Tensor) -> tuple[Tensor]:
     return (torch.linalg.solve_triangular(factor.mT, identity, upper=True, left=False).mT,)
 
 
+@fused(2)
 def invert_lower(factor: Tensor) -> Tensor:
-    if small.applies(factor, _SMALL_COUNT) and not factor.requires_grad:
+    if isinstance(factor, Symbol):
+        return factor.invert_lower()
+    if small.applies(factor) and not factor.requires_grad:
         return small.invert_lower(factor)
     if thread_count(factor, _INVERSE_GRAIN) > 1:
         # Twice as fast as from the left on one thread, but far slower if LAPACK threads it.
@@ -88,6 +86,7 @@ def invert_lower(factor: Tensor) -> Tensor:
     return torch.linalg.solve_triangular(factor, identity_like(factor), upper=False)
 
 
+@fused(2)
 def whitener(x: Tensor) -> Tensor:
     """The lower triangular w with w·x·wᴴ = I."""
     return invert_lower(cholesky(x))
@@ -117,6 +116,7 @@ def nudge_adjoint(inverse_factor: Tensor, cotangent: Tensor) -> Tensor:
     return cotangent.bmm(inverse_factor.mH).mul_(lower).neg_()
 
 
+@fused(2)
 def unwhiten(inverse_factor: Tensor) -> Tensor:
     """The matrix that has this ``whitener``."""
     factor = invert_lower(inverse_factor)

@@ -1,4 +1,4 @@
-"""The exponential from a few batched products, each far cheaper than an eigendecomposition."""
+"""The exponential of large matrices from a few products, far cheaper than LAPACK's eigh."""
 
 import math
 
@@ -7,7 +7,8 @@ from torch import Tensor
 
 from .basics import add_identity, can_branch, real_entries, trace
 
-_LEAST_ENTRIES = 4096
+# Below this size a kernel decomposes the matrices, however few they are.
+_LEAST_SIZE = 24
 # Taylor's series reaches rounding at this norm, by degree 6 in single and 12 in double precision.
 _RADIUS = 0.25
 # Beyond this norm the factor exp(mean eigenvalue) could underflow while the rest overflows.
@@ -15,7 +16,7 @@ _LARGEST_NORM = 32.0
 
 
 def applies(x: Tensor) -> bool:
-    return can_branch(x) and x.shape[-1] > 4 and x.numel() >= _LEAST_ENTRIES
+    return can_branch(x) and x.shape[-1] >= _LEAST_SIZE
 
 
 def exponential(x: Tensor) -> Tensor | None:

@@ -1,5 +1,8 @@
 """Scalar functions of eigenvalues, with divided differences that stay accurate at ties."""
 
+from dataclasses import dataclass
+from typing import Any
+
 import torch
 from torch import Tensor
 
@@ -10,6 +13,7 @@ def _pairs(values: Tensor) -> tuple[Tensor, Tensor]:
     return values.unsqueeze(-1), values.unsqueeze(-2)
 
 
+@dataclass(frozen=True)
 class Spectrum:
     """A function f of the eigenvalues."""
 
@@ -49,12 +53,14 @@ class Exp(Spectrum):
         return x * gap.expm1().div_(gap).nan_to_num_(1.0).mul_(torch.maximum(a.exp(), b.exp()))
 
 
+@dataclass(frozen=True)
 class Power(Spectrum):
-    def __init__(self, exponent: float) -> None:
-        self.exponent = exponent
+    """A kernel is traced for each number, so an exponent that varies is a tensor with no axes."""
+
+    exponent: Any
 
     def outside(self, values: Tensor) -> Tensor:
-        if self.exponent < 0:
+        if not isinstance(self.exponent, float) or self.exponent < 0:
             return ~(values.amin(-1) > 0)
         rounding = 4 * values.shape[-1] * torch.finfo(values.dtype).eps * values.amax(-1)
         return ~(values.amin(-1) >= -rounding)
@@ -69,22 +75,23 @@ class Power(Spectrum):
 
     def weigh(self, x: Tensor, values: Tensor) -> Tensor:
         a, b = _pairs(values.clamp_min(0))
-        if abs(self.exponent) == 0.5:
+        if isinstance(self.exponent, float) and abs(self.exponent) == 0.5:
             a, b = a.sqrt(), b.sqrt()
             # In turn, since the product of the three divisors can underflow.
             return x / (a + b) if self.exponent > 0 else x / -a / b / (a + b)
         larger = torch.maximum(a, b)
         ratio = torch.minimum(a, b) / larger
-        slope = (ratio.log() * self.exponent).expm1().div_(ratio - 1).nan_to_num_(self.exponent)
+        slope = (ratio.log() * self.exponent).expm1().div_(ratio - 1)
+        slope = torch.where(slope.isnan(), self.exponent, slope)
         half = larger ** ((self.exponent - 1) / 2)
         return x * half * slope * half
 
 
+@dataclass(frozen=True)
 class Floor(Spectrum):
     """max(λ, threshold·mean|λ|)."""
 
-    def __init__(self, threshold: float) -> None:
-        self.threshold = threshold
+    threshold: float
 
     def _floor(self, values: Tensor) -> Tensor:
         scale = values.abs().mean(-1, keepdim=True)
@@ -104,9 +111,9 @@ class Floor(Spectrum):
         return x * slope + torch.diag_embed(through_floor * values.sign())
 
 
+@dataclass(frozen=True)
 class FlooredLog(Spectrum):
-    def __init__(self, threshold: float) -> None:
-        self.floor = Floor(threshold)
+    floor: Floor
 
     def value(self, values: Tensor) -> Tensor:
         return self.floor.value(values).log()

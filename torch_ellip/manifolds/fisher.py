@@ -5,8 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..linalg.basics import congruence, hermitian
-from ..linalg.factor import cholesky, invert_lower
+from .affine import retract_and_carry
 from .compound import CompoundGaussianManifold
 from .positive_definite import PositiveDefinite
 from .unit_determinant import UnitDeterminant
@@ -19,14 +18,10 @@ class _Unchecked(PositiveDefinite):
     wait for the device.
     """
 
-    def _frame(self, x: Tensor) -> tuple[Tensor, Tensor]:
-        factor = cholesky(x)
-        return factor, invert_lower(factor)
+    _point_name = None
 
     def retr_transp(self, x: Tensor, u: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
-        _, inverse = self._frame(x)
-        y = self._retract(x, u, inverse @ u)
-        return y, hermitian(congruence(cholesky(y) @ inverse, v))
+        return retract_and_carry(x, u, v, self._onto)
 
 
 class _UncheckedShapes(_Unchecked, UnitDeterminant):

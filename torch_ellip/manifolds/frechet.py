@@ -4,25 +4,86 @@ from typing import Any, NamedTuple, Self
 
 import torch
 from torch import Tensor
-from torch.linalg import vector_norm
 
 from .._arrays import as_shares, as_tensor, broadcast_shapes, double_dtype, require_square
 from ..errors import ConvergenceError, InputError, first
 from ..linalg.basics import (
     diagonal,
+    factor_logdet,
+    frobenius_inner,
     hermitian,
+    hermitian_congruence,
+    known_hermitian,
+    product,
     real_entries,
-    sandwich,
     traceless,
     unpack_hermitian,
 )
-from ..linalg.defects import is_hermitian, rounding_tolerance
-from ..linalg.factor import checked_cholesky, nudge, unwhiten, whitener
+from ..linalg.defects import factorize, rounding_tolerance
+from ..linalg.factor import cholesky, invert_lower, nudge, unwhiten, whitener
 from ..linalg.functions import matrix_function
-from ..linalg.spectra import Exp, Log
+from ..linalg.fusion import fused
+from ..linalg.spectra import Exp, Log, Power
 from ..solver.collective import Ranks
 from ..solver.implicit import adjoint_of, refuse_transforms, root_offset
-from ..solver.loop import Progress, either, iterate, secant_length, take
+from ..solver.loop import Progress, choose, iterate, take
+
+
+@fused(2, 2, 0)
+def _weighted_logarithms(points: Tensor, inverse: Tensor, share: Tensor) -> Tensor:
+    return matrix_function(hermitian_congruence(inverse, points), Log()) * share[..., None, None]
+
+
+@fused(2, 0)
+def _summary(points: Tensor, share: Tensor, tolerance: float) -> tuple[Tensor, ...]:
+    """Weighted: each shape, its inverse, the log of its size, and how it amplifies rounding."""
+    factor = factorize(points, "points", True, tolerance)
+    inverse, log_size = invert_lower(factor), factor_logdet(factor) / points.shape[-1]
+    precision, size = known_hermitian(product(inverse.mH, inverse)), log_size.exp()
+    amplification = (diagonal(points) / diagonal(factor).square()).amax(-1)
+    shapes = points * (share / size)[..., None, None], precision * (share * size)[..., None, None]
+    return *shapes, share * log_size, share * amplification
+
+
+@fused(2, 2, 0)
+def _start(mean: Tensor, mean_inverse: Tensor, log_size: Tensor) -> tuple[Tensor, Tensor]:
+    """The whitener of the midpoint of the arithmetic and harmonic means, and a first step length.
+
+    The midpoint is right to second order in the spread, and the mean's determinant is known.
+    """
+    factor = cholesky(hermitian(mean))
+    gap = hermitian_congruence(factor.mH, mean_inverse)
+    inverse = product(whitener(matrix_function(gap, Power(-0.5))), invert_lower(factor))
+    log_unit = factor_logdet(inverse) / mean.shape[-1] + log_size
+    # The Hessian's eigenvalues are h·coth h, h half a gap between log eigenvalues.
+    square = (factor_logdet(cholesky(gap)) / (2 * mean.shape[-1])).clamp_min(0)
+    return inverse * (log_unit / -2).exp()[..., None, None], (1 + square * (2 / 3)).rsqrt()
+
+
+@fused(2, 2, 0)
+def _moved(inverse: Tensor, mean: Tensor, length: Tensor) -> Tensor:
+    # The scale's step is exact.
+    move = torch.addcmul(mean, traceless(mean), (length - 1)[..., None, None])
+    return product(whitener(matrix_function(move, Exp())), inverse)
+
+
+@fused(2, 2, 2, 2, 0)
+def _judged(
+    inverse: Tensor, mean: Tensor, old_inverse: Tensor, old_mean: Tensor, length: Tensor
+) -> tuple[Tensor, ...]:
+    """The better of two points, its mean logarithm and residual, and the secant's next length."""
+    shape = traceless(old_mean)
+    fall = shape - traceless(mean)
+    secant = frobenius_inner(shape, fall) / frobenius_inner(fall, fall)
+    new, old = (inverse, mean, _norm(mean)), (old_inverse, old_mean, _norm(old_mean))
+    # A step that overshoots is undone, and the secant has then at least halved the next.
+    return *choose(new[2] < old[2], new, old), (
+        length * torch.where(secant > 0, secant, 0.5)
+    ).clamp_max(1)
+
+
+def _norm(x: Tensor) -> Tensor:
+    return frobenius_inner(x, x).sqrt()
 
 
 class _Karcher(NamedTuple):
@@ -34,36 +95,17 @@ class _Karcher(NamedTuple):
     def select(self, index: Tensor) -> Self:
         return take(self, index)
 
-    def logarithms(self, inverse: Tensor) -> Tensor:
-        return matrix_function(sandwich(self.points, inverse.mH), Log())
+    def mean_logarithm(self, inverse: Tensor) -> Tensor:
+        return _weighted_logarithms(self.points, inverse.unsqueeze(1), self.share).sum(1)
 
-    def average(self, matrices: Tensor) -> Tensor:
-        return (matrices * self.share[..., None, None]).sum(1)
-
-    def start(self, inverse: Tensor, tolerance: Tensor) -> Progress:
-        logarithms = self.logarithms(inverse)
-        # The Hessian's eigenvalues are h·coth h, h half a gap between log eigenvalues.
-        spread = real_entries(traceless(logarithms)).square().sum(-1) * self.share
-        half_gap = (spread.sum(-1) / (2 * inverse.shape[-1])).sqrt().clamp_min(1e-8)
-        mean = self.average(logarithms)
-        residual = vector_norm(real_entries(mean), dim=-1)
-        return Progress(inverse, residual, tolerance, (mean, half_gap.tanh() / half_gap))
+    def start(self, inverse: Tensor, length: Tensor, tolerance: Tensor) -> Progress:
+        mean = self.mean_logarithm(inverse)
+        return Progress(inverse, _norm(mean), tolerance, (mean, length))
 
     def step(self, progress: Progress, count: int) -> Progress:
-        last, length = progress.memory
-        shape = traceless(last)
-        # The scale's step is exact.
-        move = torch.addcmul(last, shape, (length - 1)[:, None, None])
-        inverse = whitener(matrix_function(move, Exp())).bmm(progress.answer)
-        mean = self.average(self.logarithms(inverse))
-        residual = vector_norm(real_entries(mean), dim=-1)
-        fall = real_entries(shape - traceless(mean))
-        length = (length * secant_length(real_entries(shape), fall, 0.5)).clamp_max(1)
-        # A step that overshoots is undone, and the secant has then at least halved the next.
-        moved, undone = (inverse, residual, mean), (progress.answer, progress.residual, last)
-        inverse, residual, mean = either(
-            residual < progress.residual, lambda: moved, lambda: undone
-        )
+        inverse = _moved(progress.answer, *progress.memory)
+        found = inverse, self.mean_logarithm(inverse)
+        inverse, mean, residual, length = _judged(*found, progress.answer, *progress.memory)
         return Progress(inverse, residual, progress.tolerance, (mean, length))
 
 
@@ -77,22 +119,20 @@ def frechet_mean(points: Any, weights: Any, tol: float | None, max_iter: int) ->
     share = as_shares(weights, count, points.device)
     batch = broadcast_shapes(points=points.shape[:-3], weights=share.shape[:-1])
     wide = points.to(double_dtype(points.dtype))
-    wide = torch.where(share[..., None, None] > 0, wide, torch.eye(p, device=wide.device))
-    pivots = diagonal(checked_cholesky(wide.detach(), "points")).square()
-    if (skew := ~is_hermitian(wide, rounding_tolerance(points.dtype))).any():
-        raise InputError(f"{first('points', skew)} is not symmetric (Hermitian). Symmetrize it.")
+    if weights is not None:
+        wide = torch.where(share[..., None, None] > 0, wide, torch.eye(p, device=wide.device))
     live = _Karcher(wide.reshape(-1, count, p, p), share.expand(*batch, count).reshape(-1, count))
     fixed = _Karcher(live.points.detach(), live.share.detach())
 
     with torch.no_grad():
-        # The mean's determinant is the geometric mean of the determinants.
-        log_scale = pivots.log().mean(-1).reshape(-1, count)
-        relative = (log_scale - (log_scale * fixed.share).sum(-1, keepdim=True)).exp()
-        start = whitener(fixed.average(fixed.points / relative[..., None, None]))
-        amplification = (diagonal(wide) / pivots).amax(-1).reshape(-1, count) * fixed.share
+        parts = _summary(wide, share, rounding_tolerance(points.dtype))
+        *means, amplification = (
+            x.flatten(0, len(batch)).unflatten(0, fixed.share.shape).sum(1) for x in parts
+        )
+        del parts
         default = 1e-8 if points.dtype.to_real() == torch.float64 else 1e-5
-        tolerance = (amplification.sum(-1) * p * 1e-15).clamp_min(default if tol is None else tol)
-        outcome = iterate(fixed, fixed.start(start, tolerance), max_iter)
+        tolerance = (amplification * (p * 1e-15)).clamp_min(default if tol is None else tol)
+        outcome = iterate(fixed, fixed.start(*_start(*means), tolerance), max_iter)
     if not outcome.converged.all():
         raise ConvergenceError(
             f"The Fréchet mean of {first('points', ~outcome.converged.view(batch))} did not "
@@ -104,9 +144,9 @@ def frechet_mean(points: Any, weights: Any, tol: float | None, max_iter: int) ->
 
         def equation(offset: Tensor) -> Tensor:
             moved = nudge(outcome.answer, unpack_hermitian(offset, outcome.answer))
-            return real_entries(fixed.average(fixed.logarithms(moved)))
+            return real_entries(fixed.mean_logarithm(moved))
 
-        value = real_entries(hermitian(live.average(live.logarithms(inverse))))
+        value = real_entries(hermitian(live.mean_logarithm(inverse)))
         offset = root_offset(value, adjoint_of(equation, tolerance.unsqueeze(-1), Ranks()), Ranks())
         inverse = nudge(inverse, unpack_hermitian(offset, inverse))
     return unwhiten(inverse).to(points.dtype).view(*batch, p, p)

@@ -5,33 +5,17 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._arrays import double_dtype
 from .._geoopt import ManifoldTensor, size2shape
-from ..linalg.basics import (
-    add_identity,
-    all_finite,
-    congruence,
-    diagonal,
-    frobenius_inner,
-    hermitian,
-    product,
-    real_entries,
-    trace,
-    traceless,
-)
+from ..linalg.basics import diagonal, hermitian
 from ..linalg.defects import is_hermitian
-from ..linalg.eigen import eigvalsh, is_spread
-from ..linalg.factor import (
-    checked_cholesky,
-    cholesky,
-    failed,
-    invert_lower,
-    refuse_failures,
-)
-from ..linalg.functions import decomposed_function, floor_eigenvalues, matrix_function
-from ..linalg.spectra import Exp, Log, Power, Spectrum
+from ..linalg.factor import cholesky, failed
+from ..linalg.functions import floor_eigenvalues, matrix_function
+from ..linalg.fusion import decline, fused
+from ..linalg.spectra import Exp
+from . import affine
 from .base import BaseManifold, Verdict, verdict
 from .frechet import frechet_mean
+from .pairwise import pairwise_distances
 
 Weight = float | Tensor
 
@@ -40,8 +24,18 @@ def _matrix_axes(value: Tensor, keepdim: bool) -> Tensor:
     return value[..., None, None] if keepdim else value
 
 
-def _color(factor: Tensor, whitened: Tensor) -> Tensor:
-    return hermitian(congruence(factor, whitened))
+def _raised(x: Tensor) -> Tensor:
+    x = hermitian(x).contiguous()
+    floor = 8 * x.shape[-1] * torch.finfo(x.dtype).eps
+    outside = failed(cholesky(x.detach()))[..., None, None]
+    return torch.where(outside, hermitian(floor_eigenvalues(x, floor)), x)
+
+
+@fused(2, rescue=_raised)
+def _projected(x: Tensor) -> Tensor:
+    x = hermitian(x)
+    decline(failed(cholesky(x.detach())))
+    return x
 
 
 class PositiveDefinite(BaseManifold):
@@ -53,6 +47,8 @@ class PositiveDefinite(BaseManifold):
 
     name = "PositiveDefinite"
     ndim = 2
+    # What errors call a point that is not positive definite. None lets it through, as NaN.
+    _point_name: str | None = "x"
 
     def metric_weights(self, x: Tensor) -> tuple[Weight, Weight] | None:
         """The weights of the traceless part and of the trace part; None if both are 1.
@@ -61,111 +57,69 @@ class PositiveDefinite(BaseManifold):
         """
         return None
 
-    def _frame(self, x: Tensor) -> tuple[Tensor, Tensor]:
-        factor = checked_cholesky(hermitian(x), "x")
-        return factor, invert_lower(factor)
-
-    def _whitened_inner(self, x: Tensor, u: Tensor, v: Tensor) -> Tensor:
-        weights = self.metric_weights(x)
-        if weights is None:
-            return frobenius_inner(u, v)
-        shape = frobenius_inner(traceless(u), traceless(v))
-        return weights[0] * shape + weights[1] / x.shape[-1] * trace(u) * trace(v)
+    def _metric(self, x: Tensor) -> tuple[Weight | None, Weight | None]:
+        return self.metric_weights(x) or (None, None)
 
     def inner(
         self, x: Tensor, u: Tensor, v: Tensor | None = None, *, keepdim: bool = False
     ) -> Tensor:
-        _, inverse = self._frame(x)
-        u = congruence(inverse, u)
-        v = u if v is None else congruence(inverse, v)
-        return _matrix_axes(self._whitened_inner(x, u, v), keepdim)
+        return _matrix_axes(affine.inner(x, u, v, *self._metric(x), self._point_name), keepdim)
 
     def egrad2rgrad(self, x: Tensor, u: Tensor) -> Tensor:
-        half = product(x, u)
-        weights = self.metric_weights(x)
-        if weights is not None:
-            mean = trace(half) / x.shape[-1]
-            shape = weights[0] * torch.ones_like(mean)
-            half = add_identity(traceless(half) / shape[..., None, None], mean / weights[1])
-        return hermitian(product(half, x))
+        return affine.gradient(x, u, *self._metric(x))
 
     def proju(self, x: Tensor, u: Tensor) -> Tensor:
-        return torch.broadcast_tensors(hermitian(u), x)[0]
+        u = hermitian(u)
+        return u if u.shape == x.shape else torch.broadcast_tensors(u, x)[0]
 
     def projx(self, x: Tensor) -> Tensor:
         """The Hermitian part, with its eigenvalues raised only if it is not positive definite."""
-        x = hermitian(x).contiguous()
-        outside = failed(cholesky(x.detach()))
-        if not outside.any():
-            return x
-        floor = 8 * x.shape[-1] * torch.finfo(x.dtype).eps
-        return torch.where(outside[..., None, None], hermitian(floor_eigenvalues(x, floor)), x)
+        return _projected(x).contiguous()
 
-    def _onto(self, y: Tensor) -> Tensor:
+    @staticmethod
+    def _onto(y: Tensor) -> Tensor:
         """Remove the drift that a step leaves in any further constraint."""
         return y
 
-    def _retract(self, x: Tensor, u: Tensor, half: Tensor) -> Tensor:
-        return self._onto(hermitian(torch.add(x + u, product(half.mH, half), alpha=0.5)))
-
     def retr(self, x: Tensor, u: Tensor) -> Tensor:
         """x + u + ½·u·x⁻¹·u: second order, and positive definite for every u."""
-        return self._retract(x, u, product(self._frame(x)[1], u))
+        return self._onto(affine.retract(x, u, self._point_name))
 
     def retr_transp(self, x: Tensor, u: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
-        factor, inverse = self._frame(x)
-        half = inverse @ u
-        y = self._retract(x, u, half)
-        root = matrix_function(congruence(inverse, y), Power(0.5))
-        return y, _color(factor @ root @ inverse, v)
+        if v.shape not in (x.shape, u.shape):
+            # The new point must not take on the axes that only v has.
+            y = self.retr(x, u)
+            return y, self.transp(x, y, v)
+        return affine.retract_and_transport(x, u, v, self._onto)
 
     def expmap(self, x: Tensor, u: Tensor) -> Tensor:
-        factor, inverse = self._frame(x)
-        return self._onto(_color(factor, matrix_function(congruence(inverse, u), Exp())))
-
-    def _relative(self, x: Tensor, y: Tensor, spectrum: Spectrum) -> tuple[Tensor, Tensor, Tensor]:
-        """x's frame, and a function of y as seen from it: in double precision if need be."""
-        factor, inverse = self._frame(x)
-        result, values, _ = decomposed_function(congruence(inverse, y), spectrum)
-        if is_spread(values):
-            # The two condition numbers multiply, so the product is formed only as a factor.
-            x, y = (hermitian(point.to(double_dtype(point.dtype))) for point in (x, y))
-            factor, inverse = self._frame(x)
-            root = inverse @ checked_cholesky(y, "y")
-            result = decomposed_function(root, spectrum, is_root=True)[0]
-        refuse_failures(y, result, "y (relative to x)")
-        return factor, inverse, result
+        return self._onto(affine.exponential(x, u))
 
     def logmap(self, x: Tensor, y: Tensor) -> Tensor:
-        factor, _, logarithm = self._relative(x, y, Log())
-        return _color(factor, logarithm).to(x.dtype)
+        return affine.toward(x, y, None, None)
 
     def transp(self, x: Tensor, y: Tensor, v: Tensor) -> Tensor:
         """Parallel transport along the geodesic: e·v·eᴴ with e = (y·x⁻¹)^½."""
-        factor, inverse, root = self._relative(x, y, Power(0.5))
-        v = v.to(torch.promote_types(v.dtype, root.dtype))
-        return _color(factor @ root @ inverse, v).to(x.dtype)
+        return affine.toward(x, y, v.to(torch.promote_types(v.dtype, x.dtype)), 0.5)
 
     def geodesic(self, t: float | Tensor, x: Tensor, y: Tensor) -> Tensor:
         if isinstance(t, Tensor):
             return super().geodesic(t, x, y)
-        factor, _, power = self._relative(x, y, Power(float(t)))
-        return self._onto(_color(factor, power)).to(x.dtype)
-
-    def _logarithm(self, x: Tensor, y: Tensor) -> Tensor:
-        """A matrix whose eigenvalues are the logarithms of those of x⁻¹·y."""
-        if not (torch.is_grad_enabled() and (x.requires_grad or y.requires_grad)):
-            values = eigvalsh(hermitian(congruence(self._frame(x)[1], y)))
-            if all_finite(logs := values.log()) and not is_spread(values):
-                return torch.diag_embed(logs)
-        return self._relative(x, y, Log())[2].to(x.dtype)
+        return self._onto(affine.toward(x, y, None, x.real.new_full((), t)))
 
     def dist2(self, x: Tensor, y: Tensor, *, keepdim: bool = False) -> Tensor:
-        logarithm = self._logarithm(x, y)
-        # Equal points are at distance 0 exactly, or rounding would give their gradient a direction.
-        equal = real_entries(x - y).detach().abs().amax(-1) == 0
-        value = self._whitened_inner(x, logarithm, logarithm).masked_fill(equal, 0)
-        return _matrix_axes(value, keepdim)
+        return _matrix_axes(affine.distance(x, y, *self._metric(x), True), keepdim)
+
+    def dist(self, x: Tensor, y: Tensor, *, keepdim: bool = False) -> Tensor:
+        return _matrix_axes(affine.distance(x, y, *self._metric(x), False), keepdim)
+
+    def pairwise_dist(self, x: Tensor, y: Tensor | None = None, *, squared: bool = False) -> Tensor:
+        """The distances ``(..., M, N)`` from x ``(..., M, p, p)`` to y ``(..., N, p, p)``.
+
+        Without y, it is among the points of x, at half the cost. Memory is the result and one block
+        of pairs, in the backward pass too.
+        """
+        return pairwise_distances(x, y, self._metric, squared)
 
     def frechet_mean(
         self,

@@ -3,8 +3,15 @@
 import torch
 from torch import Tensor
 
-from ..linalg.basics import hermitian, identity_like, real_product
+from ..linalg.basics import diagonal, hermitian, identity_like, real_product
+from ..linalg.fusion import fused
 from .base import BaseManifold, Verdict, verdict
+
+
+@fused(2, 2)
+def _tangent_part(x: Tensor, u: Tensor) -> Tensor:
+    turn = x.mH @ u
+    return torch.add(u, x @ (turn + turn.mH), alpha=-0.5)
 
 
 class Stiefel(BaseManifold):
@@ -26,15 +33,15 @@ class Stiefel(BaseManifold):
         return real_product(u, u if v is None else v)
 
     def proju(self, x: Tensor, u: Tensor) -> Tensor:
-        return u - x @ hermitian(x.mH @ u)
+        return _tangent_part(x, u)
 
     egrad2rgrad = proju
 
     def projx(self, x: Tensor) -> Tensor:
         """The Q of a QR factorization with a positive diagonal in R."""
         q, r = torch.linalg.qr(x)
-        phase = r.diagonal(0, -2, -1).sgn()
-        return (q * phase.masked_fill(phase == 0, 1).unsqueeze(-2)).contiguous()
+        # LAPACK leaves that diagonal real.
+        return torch.where(diagonal(r).unsqueeze(-2) < 0, -q, q).contiguous()
 
     def retr(self, x: Tensor, u: Tensor) -> Tensor:
         # Adam's steps are not tangent, and QR would turn their normal part into a rotation.

@@ -6,6 +6,8 @@ from torch import Tensor
 from ..linalg.basics import congruence, factor_logdet, hermitian, trace, traceless
 from ..linalg.defects import condition
 from ..linalg.factor import cholesky
+from ..linalg.fusion import fused
+from .affine import frame
 from .base import Verdict, verdict
 from .positive_definite import PositiveDefinite
 
@@ -15,7 +17,9 @@ class UnitDeterminant(PositiveDefinite):
 
     name = "UnitDeterminant"
 
-    def _onto(self, y: Tensor) -> Tensor:
+    @staticmethod
+    @fused(2)
+    def _onto(y: Tensor) -> Tensor:
         return y * (factor_logdet(cholesky(y)) / -y.shape[-1]).exp()[..., None, None]
 
     def projx(self, x: Tensor) -> Tensor:
@@ -23,13 +27,17 @@ class UnitDeterminant(PositiveDefinite):
 
     def proju(self, x: Tensor, u: Tensor) -> Tensor:
         u = hermitian(u)
-        return u - (trace(congruence(self._frame(x)[1], u)) / x.shape[-1])[..., None, None] * x
+        return (
+            u
+            - (trace(congruence(frame(x, self._point_name)[1], u)) / x.shape[-1])[..., None, None]
+            * x
+        )
 
     def egrad2rgrad(self, x: Tensor, u: Tensor) -> Tensor:
         return hermitian(traceless(x @ hermitian(u)) @ x)
 
     def _rounding(self, x: Tensor) -> Tensor:
-        return 4 * torch.finfo(x.dtype).eps * condition(*self._frame(x.detach()))
+        return 4 * torch.finfo(x.dtype).eps * condition(*frame(x.detach(), "x"))
 
     def _check_point_on_manifold(
         self, x: Tensor, *, atol: float = 1e-5, rtol: float = 1e-5
@@ -46,7 +54,7 @@ class UnitDeterminant(PositiveDefinite):
         ok, reason = super()._check_vector_on_tangent(x, u, atol=atol, rtol=rtol)
         if not ok:
             return ok, reason
-        drift = trace(congruence(self._frame(x)[1], u)).abs()
+        drift = trace(congruence(frame(x, self._point_name)[1], u)).abs()
         # x has no units here, so an absolute tolerance has a meaning.
         allowed = atol + (rtol + self._rounding(x)) * self.norm(x, u)
         return verdict(drift <= allowed, "tr(x⁻¹·u) is not 0")

@@ -10,6 +10,7 @@ from ..estimators.signals import signal_covariance
 from ..families import Family, Gaussian
 from ..linalg.basics import congruence, hermitian, trace
 from ..linalg.defects import independent_channels
+from ..linalg.factor import whitener
 
 
 def trial_covariances(
@@ -30,7 +31,8 @@ def trial_covariances(
         pooled = (plain / trace(plain).clamp_min(1e-300)[:, None, None]).sum(0)
         channels = independent_channels(pooled, signals.dtype)
         if 0 < len(channels) < len(pooled) < signals.shape[-1]:
-            mixing = torch.linalg.solve(pooled[channels][:, channels], pooled[channels]).mH
+            inverse = whitener(pooled[channels][:, channels])
+            mixing = (inverse @ pooled[channels]).mH @ inverse
             signals = signals[:, channels]
     result = signal_covariance(signals, family, location, shrinkage, "X")
     return result if mixing is None else hermitian(congruence(mixing.to(result.dtype), result))

@@ -9,8 +9,9 @@ from .._arrays import double_dtype, without_autocast
 from ..errors import InputError
 from ..estimators.centers import robust_center
 from ..families import DensityGenerator
-from ..linalg.basics import hermitian, sandwich
+from ..linalg.basics import hermitian
 from ..linalg.factor import whitener
+from ..linalg.products import sandwich
 from ..manifolds import PositiveDefinite
 from ..solver.collective import Ranks
 from .base import WishartLayer, as_matrices, promoted

@@ -7,8 +7,8 @@ from torch import Tensor
 
 from .._arrays import without_autocast
 from ..errors import InputError
-from ..linalg.basics import sandwich
 from ..linalg.factor import orthonormalize
+from ..linalg.products import sandwich
 from ..manifolds import Stiefel
 from .base import Layer, as_matrices, promoted
 

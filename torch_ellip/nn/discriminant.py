@@ -5,16 +5,23 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._arrays import without_autocast
+from .._arrays import double_dtype, without_autocast
 from ..families import DensityGenerator
 from ..families.base import require_density
-from ..linalg.basics import hermitian
+from ..linalg.basics import factor_logdet, hermitian
+from ..linalg.factor import cholesky
 from ..manifolds import PositiveDefinite
-from ..models.scores import class_scores
+from ..models.scores import class_scores, precisions_and_logdets
 from .base import WishartLayer, promoted
 from .channel_scale import ChannelScale
 
 _INITIAL_SPREAD = 0.02
+
+
+def _squared(roots: Tensor) -> Tensor:
+    """A root may be indefinite, so its square is factorized: in double, for the condition."""
+    wide = roots.to(double_dtype(roots.dtype))
+    return wide @ wide
 
 
 class WishartDiscriminant(WishartLayer):
@@ -62,14 +69,14 @@ class WishartDiscriminant(WishartLayer):
     def centers(self) -> Tensor:
         """The class centres ``(n_classes, p, p)``, at the input's scale."""
         roots = hermitian(self.precision_roots)
-        return hermitian(torch.linalg.inv(roots @ roots)) * self.scale.units()
+        return precisions_and_logdets(_squared(roots))[0].to(roots.dtype) * self.scale.units()
 
     def forward(self, x: Tensor) -> Tensor:
         x, roots = promoted(self.scale(x), self.precision_roots)
         n, family = self._model(x)
         with without_autocast(x.device):
             roots = hermitian(roots)
-            logdets = -2 * torch.linalg.slogdet(roots).logabsdet
+            logdets = -factor_logdet(cholesky(_squared(roots)))
             scores = class_scores(x, roots @ roots, logdets, n, family)
         gain = self.log_gain.real.exp() / (n if x.is_complex() else n / 2)
         return (scores * gain).to(x.dtype.to_real())

@@ -8,7 +8,7 @@ from torch import Tensor
 from ..errors import InputError
 from ..linalg.basics import vectorize
 from ..linalg.functions import floor_eigenvalues, matrix_function
-from ..linalg.spectra import Exp, FlooredLog
+from ..linalg.spectra import Exp, Floor, FlooredLog
 from .base import Layer, as_matrices
 
 
@@ -49,7 +49,7 @@ class LogEig(Layer):
 
     def forward(self, x: Tensor) -> Tensor:
         x = as_matrices(x)
-        return matrix_function(x, FlooredLog(self.threshold or torch.finfo(x.dtype).eps))
+        return matrix_function(x, FlooredLog(Floor(self.threshold or torch.finfo(x.dtype).eps)))
 
     def extra_repr(self) -> str:
         return "" if self.threshold is None else f"threshold={self.threshold}"

@@ -36,8 +36,8 @@ class Space(NamedTuple):
         terms = []
         for i, (manifold, rate) in enumerate(zip(self.manifolds, self.rates)):
             value = manifold.inner(x[i], u[i], None if v is None else v[i]).real
-            flat = value.reshape(*value.shape[: self.batch_dims], -1)
-            total = flat.sum(-1, dtype=torch.float64)
+            axes = tuple(range(self.batch_dims - value.ndim, 0))
+            total = value.double().sum(axes) if axes else value.double()
             terms.append(total if rate == 1 else total / rate)
         return functools.reduce(torch.add, terms)
 
@@ -161,10 +161,27 @@ def advance(
     space: Space, objective: Objective, search: Search, rule: str, restart: bool = False
 ) -> tuple[Search, Tensor]:
     """Try one step for every problem. Also returns which problems took it."""
+    point, direction = trial(space, search.point, search.direction, search.bracket.step)
+    return conclude(space, search, point, direction, *objective(point), rule, restart)
+
+
+def trial(space: Space, point: Vector, direction: Vector, step: Tensor) -> tuple[Vector, Vector]:
+    """The point to try, and the direction there."""
+    return space.move(point, scaled(step, direction), direction)
+
+
+def conclude(
+    space: Space,
+    search: Search,
+    point: Vector,
+    direction: Vector,
+    loss: Tensor,
+    euclidean: Vector,
+    rule: str,
+    restart: bool = False,
+) -> tuple[Search, Tensor]:
+    """Accept the ``trial``, or narrow the line search."""
     step, trials = search.bracket.step, search.bracket.trials
-    move = scaled(step, search.direction)
-    point, direction = space.move(search.point, move, search.direction)
-    loss, euclidean = objective(point)
     finite = loss.isfinite()
     # Geometry at a point where the loss failed may fail too.
     point = choose(finite, point, search.point)
@@ -180,7 +197,7 @@ def advance(
     accepted = decreased & (flat | ((trials >= _PATIENT_TRIALS) & (fall > search.noise)))
 
     def onward() -> Search:
-        _, old_gradient = space.move(search.point, move, search.gradient)
+        _, old_gradient = space.move(search.point, scaled(step, search.direction), search.gradient)
         beta = _beta(rule, search, norm2, space.inner(point, gradient, old_gradient), slope)
         curvature = (slope - search.slope) / (step * space.inner(point, direction))
         combined = _combine(beta * (not restart), direction, gradient)

@@ -7,13 +7,14 @@ import torch
 from torch import Tensor
 
 from ..linalg.basics import can_branch
+from ..linalg.symbols import Symbol
 
 State = TypeVar("State")
 
 
 def map_tensors(function: Callable[..., Tensor], tree: Any, *others: Any) -> Any:
     """Apply ``function`` to matching tensors of nested tuples; anything else passes through."""
-    if isinstance(tree, Tensor):
+    if isinstance(tree, Tensor | Symbol):
         return function(tree, *others)
     if not isinstance(tree, tuple):
         return tree
@@ -32,7 +33,7 @@ def put(tree: Any, index: Tensor, values: Any) -> Any:
 
 def per_problem(value: Tensor, like: Tensor) -> Tensor:
     """Give one value per problem the trailing axes of ``like``."""
-    return value.view(value.shape + (1,) * (like.ndim - value.ndim))
+    return value[(..., *(None,) * (like.ndim - value.ndim))] if like.ndim > value.ndim else value
 
 
 def choose(flags: Tensor, if_true: Any, if_false: Any) -> Any:

@@ -15,20 +15,20 @@ log det Σ − mean log det S, with slopes g and l. With r = ∂w/∂θ its whol
 
 import math
 
-from ..records import EMIT, FIRST_UNKNOWN, LOCATE, MASS, POWER, STEP, Job, Work
-from .adjoint_weights import COTANGENT, PULL, SLOPE, TRACE, WEIGHT
-from .algebra import (
+from ..records import (
+    EMIT,
+    FIRST_UNKNOWN,
+    LOCATE,
+    MASS,
+    POWER,
+    STEP,
     UPPER_LEFT,
     UPPER_RIGHT,
-    congruence,
-    dot,
-    lower_gram,
-    mirror,
-    multiply,
-    set_identity,
-    solve_lower,
-    trace,
+    Job,
+    Work,
 )
+from .adjoint_weights import COTANGENT, PULL, SLOPE, TRACE, WEIGHT
+from .algebra import congruence, dot, lower_gram, mirror, multiply, set_identity, solve_lower, trace
 from .lanes import Lanes, at_least, at_most, jit, some, splat, sqrt, where
 from .memory import Grid, corner, transposed
 from .sums import collect, open_block, secant, set_coefficients, shrink_sum

@@ -1,7 +1,7 @@
 """The adjoint's work on each tile of samples: their cotangents, and at last their gradients."""
 
-from ..records import EMIT, FIRST_UNKNOWN, FREE, MASS, POWER, STEP, TERMS, Job, Work
-from .algebra import UPPER_RIGHT, cholesky, lower_gram, multiply, set_identity, solve_lower
+from ..records import EMIT, FIRST_UNKNOWN, FREE, MASS, POWER, STEP, TERMS, UPPER_RIGHT, Job, Work
+from .algebra import cholesky, lower_gram, multiply, set_identity, solve_lower
 from .lanes import Lanes, jit, splat, where
 from .memory import Grid, call, corner, transposed
 from .transfer import conjugate_rows, make_hermitian, share_of, write, write_number

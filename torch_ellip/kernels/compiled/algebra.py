@@ -1,15 +1,22 @@
-"""Products and triangular factors of real matrices, one to a lane.
+"""Products and triangular factors, one matrix to a lane. The factors may be complex.
 
 A triangular matrix holds true zeros in its other triangle. The padding of a grid may hold anything.
 """
 
-from ..records import TILE
+from ..records import (
+    ADD,
+    LOWER_LEFT,
+    LOWER_OUT,
+    LOWER_RIGHT,
+    SUBTRACT,
+    TILE,
+    UPPER_LEFT,
+    UPPER_RIGHT,
+)
+from .fields import conj, real
 from .lanes import Lanes, Mask, inline, jit, splat, sqrt
-from .memory import Grid, corner, tile_product, transposed
+from .memory import Grid, corner, tile_inner, tile_product, transposed
 from .special import log
-
-# What ``multiply`` may skip, and how it treats what is there already.
-LOWER_OUT, LOWER_LEFT, LOWER_RIGHT, UPPER_LEFT, UPPER_RIGHT, ADD = 1, 2, 4, 8, 16, 32
 
 
 @jit
@@ -22,7 +29,7 @@ def multiply(
             low = max(i if form & UPPER_LEFT else 0, j if form & UPPER_RIGHT else 0)
             high = min(depth, i + TILE) if form & LOWER_LEFT else depth
             high = min(high, j + TILE) if form & LOWER_RIGHT else high
-            sign = 1 if form & ADD else 0
+            sign = 1 if form & ADD else -1 if form & SUBTRACT else 0
             tile_product(
                 corner(out, i, j), corner(left, i, low), corner(right, j, low), high - low, sign
             )
@@ -97,20 +104,20 @@ def log_diagonal(x: Grid, size: int, step: int) -> Lanes:
 @jit
 def cholesky(x: Grid, size: int) -> Mask:
     """Factorize the lower triangle in place, leaving rubbish above it. Returns where that works."""
-    pivot = splat(1.0)
+    pivot = real(x[0, 0])
     for first in range(0, size, TILE):
         panel = corner(x, first, 0)
         for i in range(first, size if first else 0, TILE):
-            tile_product(corner(x, i, first), corner(x, i, 0), panel, first, -1)
+            tile_inner(corner(x, i, first), corner(x, i, 0), panel, first, -1)
         stop = min(first + TILE, size)
         for j in range(first, stop):
-            pivot = x[j, j]
-            x[j, j] = sqrt(pivot)
-            inverse = 1.0 / x[j, j]
+            pivot = real(x[j, j])
+            x[j, j] = root = sqrt(pivot)
+            inverse = 1.0 / root
             for i in range(j + 1, size):
                 x[i, j] *= inverse
             for k in range(j + 1, stop):
-                entry = x[k, j]
+                entry = conj(x[k, j])
                 for i in range(k, size):
                     x[i, k] -= x[i, j] * entry
     # A failure turns every later pivot into NaN or minus infinity.
@@ -129,7 +136,7 @@ def solve_lower(factor: Grid, x: Grid, size: int) -> None:
                 entry = factor[i, k]
                 for j in range(k + 1):
                     x[i, j] -= entry * x[k, j]
-            inverse = 1.0 / factor[i, i]
+            inverse = 1.0 / real(factor[i, i])
             for j in range(i + 1):
                 x[i, j] *= inverse
 

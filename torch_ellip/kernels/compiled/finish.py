@@ -1,17 +1,8 @@
 """The end of a fit: write its answers, and decline those that are not plainly right."""
 
 from ..formulas import TYLER
-from ..records import REPORT, Job, Work
-from .algebra import (
-    LOWER_LEFT,
-    LOWER_OUT,
-    LOWER_RIGHT,
-    dot,
-    multiply,
-    scale_lower,
-    set_identity,
-    solve_lower,
-)
+from ..records import LOWER_LEFT, LOWER_OUT, LOWER_RIGHT, REPORT, Job, Work
+from .algebra import dot, multiply, scale_lower, set_identity, solve_lower
 from .lanes import Lanes, Mask, jit, splat, where
 from .memory import corner, transposed
 from .special import exp

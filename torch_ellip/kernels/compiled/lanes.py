@@ -2,6 +2,8 @@
 
 LLVM lowers it to whatever the processor has: one AVX-512 register, two of AVX2, four of NEON.
 Lanes never mix, except in ``lane_sum`` and ``some``, so a NaN stays in its own.
+
+A register holds 8 doubles or 16 singles. A primitive is declared for doubles, and serves both.
 """
 
 import operator
@@ -28,6 +30,7 @@ Mask: TypeAlias = Any
 
 INDEX = ir.IntType(32)
 VECTOR = ir.VectorType(ir.DoubleType(), WIDTH)
+SINGLE_VECTOR = ir.VectorType(ir.FloatType(), 2 * WIDTH)
 _BITS = ir.VectorType(ir.IntType(64), WIDTH)
 
 _OPTIONS = {"error_model": "numpy", "no_rewrites": True, "no_cfunc_wrapper": True}
@@ -50,40 +53,60 @@ class _MaskType(types.Type):
     pass
 
 
-LANES, MASK = _LanesType("Lanes"), _MaskType("Mask")
+# The single-precision twin of each of our types.
+SINGLE: dict[Any, Any] = {}
+_REPRESENTATIONS: dict[Any, Any] = {}
 
 
-def represent(kind: type, representation: Any) -> None:
-    """Tell Numba that values of a type are this LLVM type."""
-    register_model(kind)(lambda manager, own: models.PrimitiveModel(manager, own, representation))
+def represent(kind: type, name: str, *representations: Any) -> Any:
+    """A type whose values are the first LLVM type. A second makes its twin in ``SINGLE``."""
+    twins = [kind(prefix + name) for prefix, _ in zip(("", "Single"), representations)]
+    _REPRESENTATIONS.update(zip(twins, representations))
+    SINGLE[twins[0]] = twins[-1]
+    register_model(kind)(
+        lambda manager, own: models.PrimitiveModel(manager, own, _REPRESENTATIONS[own])
+    )
+    return twins[0]
 
 
-represent(_LanesType, VECTOR)
-represent(_MaskType, ir.VectorType(ir.IntType(1), WIDTH))
+LANES = represent(_LanesType, "Lanes", VECTOR, SINGLE_VECTOR)
+MASK = represent(_MaskType, "Mask", *(ir.VectorType(ir.IntType(1), k * WIDTH) for k in (1, 2)))
 
 
-def broadcast(builder: Any, value: Any) -> Any:
-    first = builder.insert_element(VECTOR(ir.Undefined), value, INDEX(0))
-    return builder.shuffle_vector(first, first, ir.VectorType(INDEX, WIDTH)(None))
+def broadcast(builder: Any, value: Any, vector: Any = VECTOR) -> Any:
+    first = builder.insert_element(vector(ir.Undefined), value, INDEX(0))
+    return builder.shuffle_vector(first, first, ir.VectorType(INDEX, vector.count)(None))
 
 
 @lower_cast(types.Number, _LanesType)
 @lower_cast(types.IntegerLiteral, _LanesType)
 def _from_number(context: Any, builder: Any, source: Any, target: Any, value: Any) -> Any:
-    return broadcast(builder, context.cast(builder, value, source, types.float64))
+    number = context.cast(
+        builder, value, source, types.float64 if target == LANES else types.float32
+    )
+    return broadcast(builder, number, _REPRESENTATIONS[target])
 
 
-def primitive(result: Any, *arguments: Any, overloads: tuple[Any, ...] = ()) -> Any:
+def primitive(
+    result: Any, *arguments: Any, overloads: tuple[Any, ...] = (), twin: bool = True
+) -> Any:
     """Make ``emit(builder, *values)`` a function of compiled code, or the meaning of operators.
 
     Unlike Numba's ``overload``, this compiles nothing for each use.
     """
+    signatures = {arguments: result}
+    if twin:
+        signatures.setdefault(
+            tuple(SINGLE.get(x, x) for x in arguments), SINGLE.get(result, result)
+        )
 
     def define(emit: Any) -> Any:
         def generic(self: Any, given: Any, keywords: Any) -> Any:
-            ours = len(given) == len(arguments) and (not overloads or arguments[0] in given)
-            fits = ours and all(map(self.context.can_convert, given, arguments))
-            return result(*arguments) if fits else None
+            for wanted, returned in signatures.items():
+                ours = len(given) == len(wanted) and (not overloads or wanted[0] in given)
+                if ours and all(map(self.context.can_convert, given, wanted)):
+                    return returned(*wanted)
+            return None
 
         def lowering(context: Any, builder: Any, signature: Any, values: Any) -> Any:
             value = emit(builder, *values)
@@ -92,15 +115,22 @@ def primitive(result: Any, *arguments: Any, overloads: tuple[Any, ...] = ()) -> 
         for function in overloads or (emit,):
             template = type("Primitive", (AbstractTemplate,), {"key": function, "generic": generic})
             infer_global(function, types.Function(template))
-            lower_builtin(function, *arguments)(lowering)
+            for wanted in signatures:
+                lower_builtin(function, *wanted)(lowering)
         return emit
 
     return define
 
 
+def suffix(vector: Any) -> str:
+    """How the names of LLVM's intrinsics spell this type."""
+    return f"v{vector.count}{vector.element.intrinsic_name}"
+
+
 def llvm(builder: Any, name: str, *values: Any) -> Any:
-    kind = ir.FunctionType(VECTOR, [VECTOR] * len(values))
-    function = cgutils.get_or_insert_function(builder.module, kind, f"llvm.{name}.v{WIDTH}f64")
+    vector = values[0].type
+    kind = ir.FunctionType(vector, [vector] * len(values))
+    function = cgutils.get_or_insert_function(builder.module, kind, f"llvm.{name}.{suffix(vector)}")
     return builder.call(function, values)
 
 
@@ -161,7 +191,7 @@ def at_most(builder: Any, x: Any, bound: Any) -> Any:
 
 @primitive(types.boolean, MASK)
 def some(builder: Any, mask: Any) -> Any:
-    bits = ir.IntType(WIDTH)
+    bits = ir.IntType(mask.type.count)
     return builder.icmp_unsigned("!=", builder.bitcast(mask, bits), bits(0))
 
 
@@ -172,13 +202,13 @@ def _butterfly(builder: Any, x: Any, combine: Callable[[Any, Any], Any]) -> Any:
     return x
 
 
-@primitive(LANES, LANES)
+@primitive(LANES, LANES, twin=False)
 def lane_sum(builder: Any, x: Any) -> Any:
     """The sum of the lanes, in every lane."""
     return _butterfly(builder, x, builder.fadd)
 
 
-@primitive(LANES, LANES)
+@primitive(LANES, LANES, twin=False)
 def lane_max(builder: Any, x: Any) -> Any:
     return _butterfly(builder, x, lambda a, b: at_least(builder, a, b))
 
@@ -187,7 +217,7 @@ def _bits(value: int) -> Any:
     return _BITS([value] * WIDTH)
 
 
-@primitive(LANES, LANES)
+@primitive(LANES, LANES, twin=False)
 def exponent(builder: Any, x: Any) -> Any:
     """floor(log₂ x), for a positive normal x."""
     biased = builder.lshr(builder.bitcast(x, _BITS), _bits(52))
@@ -196,6 +226,22 @@ def exponent(builder: Any, x: Any) -> Any:
 
 
 @primitive(LANES, LANES)
+def binade(builder: Any, x: Any) -> Any:
+    """The largest power of two within |x|, and never less than the least normal number."""
+    bits, fraction = (64, 52) if x.type == VECTOR else (32, 23)
+    words = ir.VectorType(ir.IntType(bits), x.type.count)
+    least, field = (words([k] * words.count) for k in (2**fraction, 2 ** (bits - 1) - 2**fraction))
+    power = builder.bitcast(builder.and_(builder.bitcast(x, words), field), x.type)
+    return at_least(builder, power, builder.bitcast(least, x.type))
+
+
+@primitive(LANES, LANES)
+def rounding(builder: Any, x: Any) -> Any:
+    """The unit roundoff of x's precision."""
+    return x.type([2.0 ** (-53 if x.type == VECTOR else -24)] * x.type.count)
+
+
+@primitive(LANES, LANES, twin=False)
 def power_of_two(builder: Any, k: Any) -> Any:
     """2^k, for a whole k from −1022 to 1023."""
     biased = builder.bitcast(builder.fadd(k, VECTOR([2.0**52 + 1023] * WIDTH)), _BITS)

@@ -12,14 +12,15 @@ from numba.core import cgutils, types
 from numba.core.typing.templates import AttributeTemplate
 from numba.extending import infer_getattr, lower_getattr_generic, lower_setattr_generic
 
-from ..records import TILE, WIDTH, Job, StoredGrid, StoredLanes, Strided, Work
-from .lanes import INDEX, LANES, VECTOR, broadcast, llvm, primitive, represent
+from ..records import TILE, WIDTH, Job, Placed, Run, Step, StoredGrid, StoredLanes, Strided, Work
+from .fields import COMPLEX, pair_of
+from .lanes import INDEX, LANES, SINGLE_VECTOR, VECTOR, broadcast, llvm, primitive, represent
 
 Grid: TypeAlias = Any
 
 INT, PAIR = types.int64, types.UniTuple(types.int64, 2)
 _WORD = ir.IntType(64)
-_GRID = ir.LiteralStructType([VECTOR.as_pointer(), _WORD, _WORD])
+TRIPLE = types.UniTuple(INT, 3)
 
 
 class _GridType(types.Type):
@@ -30,18 +31,28 @@ class _RecordType(types.Type):
     """The address of one of ``records``' structures, whose fields are its attributes."""
 
 
-GRID = _GridType("Grid")
-JOB, WORK, STRIDED = (_RecordType(kind.__name__) for kind in (Job, Work, Strided))
-_STRUCTURES: dict[Any, Any] = {JOB: Job, WORK: Work, STRIDED: Strided}
+def grid_of(entry: Any) -> Any:
+    """The first entry's address, and the entries from one row, and one column, to the next."""
+    return ir.LiteralStructType([entry.as_pointer(), _WORD, _WORD])
+
+
+GRID = represent(_GridType, "Grid", grid_of(VECTOR), grid_of(SINGLE_VECTOR))
+COMPLEX_GRID = represent(
+    _GridType, "ComplexGrid", grid_of(pair_of(VECTOR)), grid_of(pair_of(SINGLE_VECTOR))
+)
+_STRUCTURES: dict[Any, Any] = {
+    represent(_RecordType, kind.__name__, cgutils.voidptr_t): kind
+    for kind in (Job, Work, Strided, Run, Step)
+}
+JOB, WORK, STRIDED, RUN, STEP = _STRUCTURES
 _FIELD_TYPES = {
     ctypes.c_int64: INT,
     ctypes.c_double: types.float64,
     StoredLanes: LANES,
     StoredGrid: GRID,
     Strided: STRIDED,
+    Placed: TRIPLE,
 }
-represent(_GridType, _GRID)
-represent(_RecordType, cgutils.voidptr_t)
 
 
 @infer_getattr
@@ -85,6 +96,7 @@ def work_at(builder: Any, address: Any) -> Any:
     return builder.inttoptr(address, cgutils.voidptr_t)
 
 
+@primitive(INT, RUN, INT)
 @primitive(INT, JOB, INT)
 def claim(builder: Any, job: Any, offset: Any) -> Any:
     """Take the next number from the counter at this offset, which all threads share."""
@@ -92,6 +104,7 @@ def claim(builder: Any, job: Any, offset: Any) -> Any:
     return builder.atomic_rmw("add", counter, _WORD(1), "monotonic")
 
 
+@primitive(INT, INT, RUN, STEP, GRID, INT)
 @primitive(INT, INT, JOB, WORK, WORK, INT, INT)
 def call(builder: Any, address: Any, *arguments: Any) -> Any:
     """Call the piece at this address."""
@@ -99,7 +112,7 @@ def call(builder: Any, address: Any, *arguments: Any) -> Any:
     return builder.call(builder.inttoptr(address, kind.as_pointer()), arguments)
 
 
-def _entry(builder: Any, grid: Any, i: Any, j: Any) -> Any:
+def entry(builder: Any, grid: Any, i: Any, j: Any) -> Any:
     # Loops over grids are short, and vectors already. Unrolled, they compile and run more slowly.
     builder.function.attributes.add("optsize")
     start, row, column = (builder.extract_value(grid, k) for k in range(3))
@@ -108,34 +121,44 @@ def _entry(builder: Any, grid: Any, i: Any, j: Any) -> Any:
 
 def _define_indexing() -> None:
     """``grid[i, j]``, and ``grid[j]`` for the first row."""
+
+    def store(builder: Any, x: Any, place: Any) -> None:
+        if x.type != place.type.pointee:
+            x = builder.insert_value(place.type.pointee(None), x, 0)
+        builder.store(x, place)
+
     for index, split in (
         (PAIR, lambda b, pair: cgutils.unpack_tuple(b, pair, 2)),
         (INT, lambda b, j: (_WORD(0), j)),
     ):
-        primitive(LANES, GRID, index, overloads=(operator.getitem,))(
-            lambda b, grid, at, split=split: b.load(_entry(b, grid, *split(b, at)))
-        )
-        primitive(types.none, GRID, index, LANES, overloads=(operator.setitem,))(
-            lambda b, grid, at, x, split=split: b.store(x, _entry(b, grid, *split(b, at)))
-        )
+        for grid, value in ((GRID, LANES), (COMPLEX_GRID, COMPLEX)):
+            primitive(value, grid, index, overloads=(operator.getitem,))(
+                lambda b, grid, at, split=split: b.load(entry(b, grid, *split(b, at)))
+            )
+        for grid, value in ((GRID, LANES), (COMPLEX_GRID, COMPLEX), (COMPLEX_GRID, LANES)):
+            primitive(types.none, grid, index, value, overloads=(operator.setitem,))(
+                lambda b, grid, at, x, split=split: store(b, x, entry(b, grid, *split(b, at)))
+            )
 
 
 _define_indexing()
 
 
+@primitive(COMPLEX_GRID, COMPLEX_GRID, INT, INT)
 @primitive(GRID, GRID, INT, INT)
 def corner(builder: Any, grid: Any, i: Any, j: Any) -> Any:
     """The grid from row i and column j on."""
-    return builder.insert_value(grid, _entry(builder, grid, i, j), 0)
+    return builder.insert_value(grid, entry(builder, grid, i, j), 0)
 
 
-@primitive(LANES, GRID, INT, INT, INT)
+@primitive(LANES, GRID, INT, INT, INT, twin=False)
 def lane_of(builder: Any, grid: Any, i: Any, j: Any, lane: Any) -> Any:
     """One lane of grid[i, j], in every lane."""
-    numbers = builder.bitcast(_entry(builder, grid, i, j), VECTOR.element.as_pointer())
+    numbers = builder.bitcast(entry(builder, grid, i, j), VECTOR.element.as_pointer())
     return broadcast(builder, builder.load(builder.gep(numbers, [lane])))
 
 
+@primitive(COMPLEX_GRID, COMPLEX_GRID)
 @primitive(GRID, GRID)
 def transposed(builder: Any, grid: Any) -> Any:
     row, column = (builder.extract_value(grid, k) for k in (1, 2))
@@ -148,41 +171,69 @@ def every(builder: Any, grid: Any, step: Any) -> Any:
     return builder.insert_value(grid, builder.mul(builder.extract_value(grid, 1), step), 1)
 
 
+def _tile(builder: Any, grids: tuple[Any, ...], depth: Any, sign: Any, turn: int) -> None:
+    """``turn`` is −1 to conjugate the right factor. A complex tile takes a part at a time."""
+    out, left, right = grids
+    kind = out.type.elements[0].pointee
+    plain = isinstance(kind, ir.VectorType)
+    # For each part of the result: a part of each factor, and the sign of their product.
+    parts = [[(0, 0, 1)]] if plain else [[(0, 0, 1), (1, 1, -turn)], [(1, 0, 1), (0, 1, turn)]]
+
+    def place(grid: Any, i: int, j: Any, part: int) -> Any:
+        address = entry(builder, grid, _WORD(i), j)
+        return address if plain else builder.gep(address, [INDEX(0), INDEX(part)])
+
+    for part, terms in enumerate(parts):
+        zero = (kind if plain else kind.elements[0])(None)
+        pairs = [(i, j) for i in range(TILE) for j in range(TILE)]
+        sums = {pair: cgutils.alloca_once_value(builder, zero) for pair in pairs}
+        with cgutils.for_range(builder, depth) as loop:
+            for first, second, factor in terms:
+                a = [builder.load(place(left, i, loop.index, first)) for i in range(TILE)]
+                b = [builder.load(place(right, j, loop.index, second)) for j in range(TILE)]
+                b = b if factor > 0 else [builder.fneg(x) for x in b]
+                for (i, j), slot in sums.items():
+                    builder.store(llvm(builder, "fmuladd", a[i], b[j], builder.load(slot)), slot)
+        for case, combine in ((0, None), (1, builder.fadd), (-1, builder.fsub)):
+            with builder.if_then(builder.icmp_signed("==", sign, _WORD(case))):
+                for (i, j), slot in sums.items():
+                    own, value = place(out, i, _WORD(j), part), builder.load(slot)
+                    builder.store(combine(builder.load(own), value) if combine else value, own)
+
+
+@primitive(types.none, COMPLEX_GRID, COMPLEX_GRID, COMPLEX_GRID, INT, INT)
 @primitive(types.none, GRID, GRID, GRID, INT, INT)
 def tile_product(builder: Any, out: Any, left: Any, right: Any, depth: Any, sign: Any) -> None:
     """out[i, j] += sign·Σₖ left[i, k]·right[j, k] on one tile, in registers. Sign 0 overwrites."""
-    pairs = [(i, j) for i in range(TILE) for j in range(TILE)]
-    sums = {pair: cgutils.alloca_once_value(builder, VECTOR(None)) for pair in pairs}
-    with cgutils.for_range(builder, depth) as loop:
-        a, b = (
-            [builder.load(_entry(builder, grid, _WORD(i), loop.index)) for i in range(TILE)]
-            for grid in (left, right)
-        )
-        for (i, j), slot in sums.items():
-            builder.store(llvm(builder, "fmuladd", a[i], b[j], builder.load(slot)), slot)
-    for case, combine in ((0, None), (1, builder.fadd), (-1, builder.fsub)):
-        with builder.if_then(builder.icmp_signed("==", sign, _WORD(case))):
-            for (i, j), slot in sums.items():
-                place, value = _entry(builder, out, _WORD(i), _WORD(j)), builder.load(slot)
-                builder.store(combine(builder.load(place), value) if combine else value, place)
+    _tile(builder, (out, left, right), depth, sign, 1)
 
 
-def _places(builder: Any, address: Any, step: Any, last: Any, kind: Any) -> list[Any]:
+@primitive(types.none, COMPLEX_GRID, COMPLEX_GRID, COMPLEX_GRID, INT, INT)
+@primitive(types.none, GRID, GRID, GRID, INT, INT)
+def tile_inner(builder: Any, out: Any, left: Any, right: Any, depth: Any, sign: Any) -> None:
+    """``tile_product`` with the conjugate of ``right``."""
+    _tile(builder, (out, left, right), depth, sign, -1)
+
+
+def lane_places(
+    builder: Any, address: Any, step: Any, last: Any, kind: Any, count: int = WIDTH
+) -> list[Any]:
     """Each lane's address. Lanes past ``last`` repeat it, so nothing is touched out of bounds."""
     start, places = builder.inttoptr(address, cgutils.voidptr_t), []
-    for lane in map(_WORD, range(WIDTH)):
+    for lane in map(_WORD, range(count)):
         index = builder.select(builder.icmp_signed("<", lane, last), lane, last)
         place = builder.gep(start, [builder.mul(index, step)])
         places.append(builder.bitcast(place, kind.as_pointer()))
     return places
 
 
-def _transposed(builder: Any, rows: list[Any]) -> list[Any]:
-    rows = list(rows)
-    for bit in (1 << level for level in range(WIDTH.bit_length() - 1)):
-        low = [k + WIDTH - bit if k & bit else k for k in range(WIDTH)]
-        masks = [ir.VectorType(INDEX, WIDTH)([k + shift for k in low]) for shift in (0, bit)]
-        for i in (i for i in range(WIDTH) if not i & bit):
+def exchanged(builder: Any, rows: list[Any]) -> list[Any]:
+    """The transpose of a square of vectors."""
+    rows, count = list(rows), len(rows)
+    for bit in (1 << level for level in range(count.bit_length() - 1)):
+        low = [k + count - bit if k & bit else k for k in range(count)]
+        masks = [ir.VectorType(INDEX, count)([k + shift for k in low]) for shift in (0, bit)]
+        for i in (i for i in range(count) if not i & bit):
             pair = rows[i], rows[i + bit]
             rows[i], rows[i + bit] = (builder.shuffle_vector(*pair, mask) for mask in masks)
     return rows
@@ -198,26 +249,26 @@ def _movers(kind: Any) -> tuple[Any, ...]:
     @primitive(LANES, INT, INT, INT)
     def gather(builder: Any, address: Any, step: Any, last: Any) -> Any:
         vector = run(ir.Undefined)
-        for lane, place in enumerate(_places(builder, address, step, last, kind)):
+        for lane, place in enumerate(lane_places(builder, address, step, last, kind)):
             vector = builder.insert_element(vector, builder.load(place, align=1), INDEX(lane))
         return builder.fpext(vector, VECTOR)
 
-    @primitive(types.none, INT, INT, INT, LANES)
+    @primitive(types.none, INT, INT, INT, LANES, twin=False)
     def scatter(builder: Any, address: Any, step: Any, last: Any, x: Any) -> None:
-        vector, places = builder.fptrunc(x, run), _places(builder, address, step, last, kind)
+        vector, places = builder.fptrunc(x, run), lane_places(builder, address, step, last, kind)
         for lane in reversed(range(WIDTH)):
             builder.store(builder.extract_element(vector, INDEX(lane)), places[lane], align=1)
 
-    @primitive(types.none, INT, INT, INT, GRID)
+    @primitive(types.none, INT, INT, INT, GRID, twin=False)
     def gather_run(builder: Any, address: Any, step: Any, last: Any, grid: Any) -> None:
-        runs = [builder.load(x, align=1) for x in _places(builder, address, step, last, run)]
-        for j, x in enumerate(_transposed(builder, [builder.fpext(x, VECTOR) for x in runs])):
-            builder.store(x, _entry(builder, grid, _WORD(0), _WORD(j)))
+        runs = [builder.load(x, align=1) for x in lane_places(builder, address, step, last, run)]
+        for j, x in enumerate(exchanged(builder, [builder.fpext(x, VECTOR) for x in runs])):
+            builder.store(x, entry(builder, grid, _WORD(0), _WORD(j)))
 
-    @primitive(types.none, INT, INT, INT, GRID)
+    @primitive(types.none, INT, INT, INT, GRID, twin=False)
     def scatter_run(builder: Any, address: Any, step: Any, last: Any, grid: Any) -> None:
-        columns = [builder.load(_entry(builder, grid, _WORD(0), _WORD(j))) for j in range(WIDTH)]
-        pairs = zip(_transposed(builder, columns), _places(builder, address, step, last, run))
+        columns = [builder.load(entry(builder, grid, _WORD(0), _WORD(j))) for j in range(WIDTH)]
+        pairs = zip(exchanged(builder, columns), lane_places(builder, address, step, last, run))
         for x, place in reversed(list(pairs)):
             builder.store(builder.fptrunc(x, run), place, align=1)
 
@@ -233,5 +284,5 @@ def prefetch(builder: Any, address: Any, step: Any) -> None:
     """Start to bring each lane's address, which need not be valid, into the cache."""
     kind = ir.FunctionType(ir.VoidType(), [cgutils.voidptr_t, INDEX, INDEX, INDEX])
     function = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
-    for place in _places(builder, address, step, _WORD(WIDTH), ir.IntType(8)):
+    for place in lane_places(builder, address, step, _WORD(WIDTH), ir.IntType(8)):
         builder.call(function, [place, *map(INDEX, (0, 2, 1))])

@@ -25,7 +25,7 @@ _LOG_2_HEAD, _LOG_2_TAIL = 0.6931471803691238, 1.9082149292705877e-10
 _ROOT_2 = math.sqrt(2)
 _ROUNDER = 1.5 * 2.0**52
 _ATANH = tuple(2 / k for k in range(21, 0, -2))
-_EXP = tuple(1 / math.factorial(k) for k in range(13, -1, -1))
+_EXP = tuple(1 / math.factorial(k) for k in range(13, 0, -1))
 _BERNOULLI = (7 / 6, -691 / 2730, 5 / 66, -1 / 30, 1 / 42, -1 / 30, 1 / 6)
 _SHIFT = 8
 
@@ -49,13 +49,37 @@ def log1p(x: Lanes) -> Lanes:
 
 
 @jit
-def exp(x: Lanes) -> Lanes:
-    bounded = at_most(at_least(x, -708.0), 709.0)
-    k = (bounded * (1 / _LOG_2) + _ROUNDER) - _ROUNDER
-    rest, series = (bounded - k * _LOG_2_HEAD) - k * _LOG_2_TAIL, splat(0.0)
+def any_log(x: Lanes) -> Lanes:
+    """``log`` over the whole range, with its infinities."""
+    k = where(x < 1.0, 64.0, -64.0)
+    far = (x < 1e-300) | (x > 1e300)
+    value = log(where(far, x * power_of_two(k), x)) - where(far, k * _LOG_2, 0.0)
+    return where(abs(x) <= 0.0, -math.inf, where(x >= math.inf, math.inf, value))
+
+
+@inline
+def _split_exponential(x: Lanes) -> tuple[Lanes, Lanes]:
+    """k and r, for exp x = 2^k·(1 + r)."""
+    k = (x * (1 / _LOG_2) + _ROUNDER) - _ROUNDER
+    rest, series = (x - k * _LOG_2_HEAD) - k * _LOG_2_TAIL, splat(0.0)
     for coefficient in _EXP:
         series = series * rest + coefficient
-    return where(x > 709.0, math.inf, where(x < -708.0, 0.0, series * power_of_two(k)))
+    return k, series * rest
+
+
+@jit
+def exp(x: Lanes) -> Lanes:
+    k, excess = _split_exponential(at_most(at_least(x, -746.0), 710.0))
+    # In two factors, so that the product overflows and underflows as it should.
+    half = (0.5 * k + _ROUNDER) - _ROUNDER
+    return (1.0 + excess) * power_of_two(half) * power_of_two(k - half)
+
+
+@jit
+def expm1(x: Lanes) -> Lanes:
+    k, excess = _split_exponential(at_most(at_least(x, -40.0), 710.0))
+    half = power_of_two(k - 1.0)
+    return 2.0 * (half * excess + (half - 0.5))
 
 
 @jit

@@ -2,8 +2,8 @@
 
 import math
 
-from ..records import POWER, TALLIES, Job, Work
-from .algebra import LOWER_LEFT, LOWER_OUT, LOWER_RIGHT, congruence, mirror, multiply
+from ..records import LOWER_LEFT, LOWER_OUT, LOWER_RIGHT, POWER, TALLIES, Job, Work
+from .algebra import congruence, mirror, multiply
 from .lanes import Lanes, at_least, jit, lane_max, splat, where
 from .memory import Grid, corner
 from .transfer import drain, is_real, over_samples, read_number

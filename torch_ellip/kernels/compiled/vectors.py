@@ -1,7 +1,7 @@
 """Vectors as samples. A tile has a row for each group, and a column for each real coordinate."""
 
-from ..records import FREE, LOCATE, STEP, TILE, Job, Work
-from .algebra import ADD, LOWER_OUT, LOWER_RIGHT, dot, multiply
+from ..records import ADD, FREE, LOCATE, LOWER_OUT, LOWER_RIGHT, STEP, TILE, Job, Work
+from .algebra import dot, multiply
 from .lanes import jit, splat, where
 from .memory import Grid, call, corner, transposed
 from .transfer import read, share_of
