@@ -187,3 +187,16 @@ def test_bad_parameters_and_values_are_named():
         te.EllipticalWishart(5, spd(3)).log_prob(S)
     with pytest.raises(te.InputError, match="every parameter"):
         te.EllipticalWishart(5, spd(3), te.StudentT())
+
+
+def test_a_law_follows_a_change_to_its_family_or_its_n():
+    center, n, S = spd(3), torch.tensor(9.0, dtype=torch.float64), spd(4, 3)
+    fixed, moving = (te.EllipticalWishart(x, center, te.StudentT(3)) for x in (10, n))
+    for law in (fixed, moving):
+        law.log_prob(S), law.entropy().zero_()
+        law.family.nu = 7.0
+    n += 1
+    expected = te.EllipticalWishart(10, center, te.StudentT(7))
+    for law in (fixed, moving):
+        assert_close(law.log_prob(S), expected.log_prob(S), 1e-14)
+        assert_close(law.entropy().clone(), expected.entropy(), 1e-14)

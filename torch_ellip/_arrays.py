@@ -24,6 +24,7 @@ _FLOATS: dict[np.dtype, torch.dtype] = {
     np.dtype(np.complex128): torch.complex128,
 }
 NUMPY_DTYPES = {dtype: numpy_dtype for numpy_dtype, dtype in _FLOATS.items()}
+_WIDE_ENOUGH = frozenset(_FLOATS.values()) - {torch.float16}
 _CPU = torch.device("cpu")
 
 
@@ -111,7 +112,7 @@ def as_tensor(value: Any, name: str) -> Tensor:
     """Any array-like as a floating tensor of single precision at least."""
     array = as_array(value, name)
     if isinstance(array, Tensor):
-        return array.to(result_dtype(array))
+        return array if array.dtype in _WIDE_ENOUGH else array.to(result_dtype(array))
     return load(array, result_dtype(array), _CPU)
 
 

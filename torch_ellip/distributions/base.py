@@ -1,15 +1,17 @@
 """What the three distributions share."""
 
 import copy
+from collections.abc import Callable
 from typing import Any, Self
 
 import torch
 from torch import Tensor
 from torch.distributions import Distribution
 
+from .. import families
 from .._arrays import as_companion, as_tensor, require_square
 from ..errors import InputError
-from ..linalg.basics import factor_logdet, field_size
+from ..linalg.basics import factor_logdet, field_size, is_traced
 from ..linalg.defects import factorize
 from ..linalg.factor import invert_lower
 
@@ -18,6 +20,7 @@ class ScatterDistribution(Distribution):
     """A distribution with a positive definite parameter, kept as an unbroadcast Cholesky factor."""
 
     has_rsample = True
+    family: families.DensityGenerator
 
     def _set_matrix(self, matrix: Any, name: str, validate_args: bool | None) -> None:
         if validate_args is not None:
@@ -26,6 +29,21 @@ class ScatterDistribution(Distribution):
         require_square(self._matrix.shape, name)
         self._factor = factorize(self._matrix, name, self._validate_args)
         self._p, self._c = self._matrix.shape[-1], field_size(self._matrix)
+        self._is_fixed, self._known = not self._factor.requires_grad, dict[Any, Any]()
+
+    def _once(self, name: Any, make: Callable[[], Any]) -> Any:
+        """What depends only on the parameters is kept, unless they are tensors that may change."""
+        family = self.family
+        key = name, type(family), *family.parameters().values()
+        # A user's family can depend on anything.
+        plain = type(family).__module__.startswith(families.__name__) and not any(
+            map(torch.is_tensor, key)
+        )
+        if not (plain and self._is_fixed) or is_traced() or torch.is_inference_mode_enabled():
+            return make()
+        if key not in self._known:
+            self._known[key] = make()
+        return self._known[key]
 
     def _set_shapes(self, batch_shape: torch.Size, event_shape: tuple[int, ...]) -> None:
         # torch's own validation would factorize again, with a message that names no index.

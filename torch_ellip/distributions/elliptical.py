@@ -95,7 +95,9 @@ class Elliptical(LocationScatterDistribution):
     def rsample(self, sample_shape: Any = ()) -> Tensor:
         noise = self._noise(sample_shape)
         if type(self.family) is not Gaussian:
-            radius = self._family.law(self._d).rsample(noise.shape[:-1])
+            radius = self._once("radius", lambda: self._family.law(self._d)).rsample(
+                noise.shape[:-1]
+            )
             length = (radius / (self._c * squared_norm(noise))).sqrt()
             noise = noise * self._narrow(length).unsqueeze(-1)
         with without_autocast(noise.device):
@@ -103,10 +105,13 @@ class Elliptical(LocationScatterDistribution):
 
     def log_prob(self, value: Tensor) -> Tensor:
         value = self._value(value)
+        whitener, constant, family = self._once(
+            "density", lambda: (self._whitener, self._constant(), self._family)
+        )
         with without_autocast(value.device):
-            whitened = apply_to_rows(self._whitener.to(value.dtype), value - self._location)
+            whitened = apply_to_rows(whitener.to(value.dtype), value - self._location)
         q = self._c * squared_norm(whitened).double()
-        return self._log_prob(self._constant() + self._family.log_h(q, self._d), value)
+        return self._log_prob(constant + family.log_h(q, self._d), value)
 
     def entropy(self) -> Tensor:
         total = self._constant() + self._family.law(self._d).mean_log_h()

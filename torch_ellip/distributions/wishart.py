@@ -1,7 +1,6 @@
 """The elliptical Wishart distribution."""
 
 import math
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -17,11 +16,11 @@ from ..linalg.basics import (
     diagonal,
     field_size,
     hermitian,
-    is_traced,
     known_hermitian,
     product,
     real_entries,
     real_product,
+    row_products,
     upper_triangle,
 )
 from ..linalg.defects import factorize
@@ -30,9 +29,6 @@ from ..linalg.fusion import fused
 from .base import ScatterDistribution
 from .constraints import positive_definite
 from .densities import bartlett_shapes, determinant_power, wishart_constant
-
-# A user's family can depend on anything.
-_FAMILIES = Gaussian.__module__.rpartition(".")[0]
 
 
 @fused(2, 1, 1, 0)
@@ -94,31 +90,13 @@ class EllipticalWishart(ScatterDistribution):
         batch = broadcast_shapes(center=self._matrix.shape[:-2], n=self._n.shape, **shapes)
         self._set_shapes(batch, (p, p))
         family.for_field(self._c, self._d)
-        self._is_fixed = isinstance(n, int | float) and type(family).__module__.startswith(
-            _FAMILIES
-        )
-        self._known: dict[Any, Any] = {}
+        self._is_fixed &= isinstance(n, int | float)
 
-    def _once(self, name: str, make: Callable[[], Any]) -> Any:
-        """What depends only on n and the family is kept, if those are plain numbers."""
-        key = name, type(self.family), *self.family.parameters().values()
-        plain = self._is_fixed and not any(isinstance(x, Tensor) for x in key)
-        if not plain or is_traced() or torch.is_inference_mode_enabled():
-            return make()
-        if key not in self._known:
-            self._known[key] = make()
-        return self._known[key]
-
-    def _constants(self) -> tuple[Tensor, Tensor, Tensor, Tensor, DensityGenerator]:
-        """Of the log-density: its constant, its slopes in log det S and Σ, d and the family."""
+    def _constants(self) -> tuple[Tensor, Tensor, Tensor, DensityGenerator]:
+        """Of the log-density: its constant, its slope in log det S, d and the family."""
         p, c, n, family = self._p, self._c, self._n, self._family
-        return (
-            wishart_constant(family, n, p, c),
-            determinant_power(n, p, c),
-            -c / 2 * n,
-            self._d,
-            family,
-        )
+        constant = wishart_constant(family, n, p, c) - c / 2 * n * self._logdet
+        return constant, determinant_power(n, p, c), self._d, family
 
     @property
     def n(self) -> Tensor:
@@ -183,21 +161,23 @@ class EllipticalWishart(ScatterDistribution):
 
     def log_prob(self, value: Tensor) -> Tensor:
         value = self._value(value)
-        constant, power, slope, d, family = self._once("density", self._constants)
-        pivots, precision = (
-            _pivots(value, self._validate_args),
-            _precision(self._factor.to(value.dtype)),
+        constant, power, d, family = self._once("density", self._constants)
+        dtype, pivots = value.dtype, _pivots(value, self._validate_args)
+        precision = self._once(
+            dtype, lambda: real_entries(_precision(self._factor.to(dtype))) * self._c
         )
         with without_autocast(value.device):
-            q = torch.einsum("...i,...i->...", real_entries(value), real_entries(precision))
-        total = torch.addcmul(constant, slope, self._logdet) + family.log_h(self._c * q.double(), d)
-        return self._log_prob(total.addcmul(power, pivots.double().log().sum(-1), value=2), value)
+            q = row_products(real_entries(value), precision).double()
+        total = constant.addcmul(power, pivots.double().log().sum(-1), value=2)
+        return self._log_prob(total + family.log_h(q, d), value)
+
+    def _mean_log_prob(self) -> Tensor:
+        p, c, n = self._p, self._c, self._n
+        constant, power, d, family = self._constants()
+        law = family.law(d)
+        direction = bartlett_shapes(n, p, c).digamma().sum(-1) - p * (d / 2).digamma()
+        mean_logdet = self._logdet + p * (law.mean_log() - math.log(c)) + direction
+        return constant + power * mean_logdet + law.mean_log_h()
 
     def entropy(self) -> Tensor:
-        p, c, n, family = self._p, self._c, self._n, self._family
-        law = family.law(self._d)
-        direction = bartlett_shapes(n, p, c).digamma().sum(-1) - p * (self._d / 2).digamma()
-        mean_logdet = self._logdet + p * (law.mean_log() - math.log(c)) + direction
-        constant, power, slope, *_ = self._once("density", self._constants)
-        total = constant + slope * self._logdet + power * mean_logdet + law.mean_log_h()
-        return self._log_prob(-total, self._matrix)
+        return self._log_prob(-self._once("entropy", self._mean_log_prob), self._matrix)

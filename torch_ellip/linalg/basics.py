@@ -188,6 +188,11 @@ def apply_to_rows(matrix: Tensor, vectors: Tensor) -> Tensor:
     return torch.einsum("...ij,...j->...i", matrix, vectors)
 
 
+def row_products(a: Tensor, b: Tensor) -> Tensor:
+    """The dot products of real rows, which broadcast without being copied."""
+    return a @ b if b.ndim == 1 else torch.einsum("...i,...i->...", a, b)
+
+
 def squared_norm(vectors: Tensor) -> Tensor:
     return real_view(vectors).square().sum(-1)
 

@@ -14,6 +14,12 @@ def _tangent_part(x: Tensor, u: Tensor) -> Tensor:
     return torch.add(u, x @ (turn + turn.mH), alpha=-0.5)
 
 
+@fused(2, 2)
+def _with_positive_diagonal(q: Tensor, r: Tensor) -> Tensor:
+    # Householder's reflections leave that diagonal real.
+    return torch.where(diagonal(r).unsqueeze(-2) < 0, -q, q)
+
+
 class Stiefel(BaseManifold):
     """Real or complex ``(..., p, m)`` with xᴴx = I, and the Euclidean metric.
 
@@ -39,9 +45,7 @@ class Stiefel(BaseManifold):
 
     def projx(self, x: Tensor) -> Tensor:
         """The Q of a QR factorization with a positive diagonal in R."""
-        q, r = torch.linalg.qr(x)
-        # LAPACK leaves that diagonal real.
-        return torch.where(diagonal(r).unsqueeze(-2) < 0, -q, q).contiguous()
+        return _with_positive_diagonal(*torch.linalg.qr(x)).contiguous()
 
     def retr(self, x: Tensor, u: Tensor) -> Tensor:
         # Adam's steps are not tangent, and QR would turn their normal part into a rotation.
