@@ -1,4 +1,4 @@
-"""Fit a t-Wishart centre to simulated matrices, or to your own."""
+"""Find the robust centre and the outliers of simulated matrices, or of your own."""
 
 import argparse
 from pathlib import Path
@@ -47,15 +47,29 @@ def report(matrices, n, nu, means=False, truth=None):
         raise ValueError(f"The array must be (..., K, p, p), matrices last; got {matrices.shape}.")
     places = matrices.shape[:-2]
     S = matrices.reshape(-1, *matrices.shape[-2:])
-    if means:
-        S = S * float(n or te.fit_wishart(S, None, te.StudentT(nu)).n)
-    fits = {"t-Wishart": te.fit_wishart(S, n, te.StudentT(nu)), "Wishart": te.fit_wishart(S, n)}
-    robust = fits["t-Wishart"]
+    robust = te.fit_center(S)
     print(robust)
     with np.printoptions(precision=3, threshold=64, edgeitems=3, linewidth=100):
         print(f"\ncentre\n{robust.center.numpy()}")
 
-    print("\nmean log-likelihood")
+    print("\nmost down-weighted (the typical size is 1)")
+    p_values = te.diagnostics.outlier_p_values(S, robust)
+    for index in robust.sizes.argsort(descending=True)[:SHOWN]:
+        place = [int(i) for i in np.unravel_index(int(index), places)]
+        print(f"  {place!s:12} size {robust.sizes[index]:.3g}, p = {p_values[index]:.2g}")
+    print(
+        f"{int((p_values < 0.001).sum())} of {len(S)} are outliers in size or shape, at p < 0.001"
+    )
+
+    if means:
+        S = S * float(n or te.fit_wishart(S, None, te.BetaPrime()).n)
+    families = {
+        "beta prime": te.BetaPrime(),
+        "t-Wishart": te.StudentT(nu),
+        "Wishart": te.Gaussian(),
+    }
+    fits = {name: te.fit_wishart(S, n, family) for name, family in families.items()}
+    print("\nmean log-likelihood of three laws")
     for name, fit in fits.items():
         try:
             value = f"{fit.distribution().log_prob(S).mean():.2f}"
@@ -63,14 +77,9 @@ def report(matrices, n, nu, means=False, truth=None):
             value = "none: singular matrices, or n ≤ p − 1, have no density"
         print(f"  {name:10} {value}   (n = {fit.n:.4g})")
     if truth is not None:
-        print("\ndistance to the true centre")
+        print("\ndistance from each law's centre to the true one")
         for name, fit in fits.items():
             print(f"  {name:10} {te.manifolds.PositiveDefinite().dist(truth, fit.center):.3f}")
-
-    print(f"\nmost down-weighted (the median weight is {robust.weights.median():.3g})")
-    for index in robust.weights.argsort()[:SHOWN]:
-        place = [int(i) for i in np.unravel_index(int(index), places)]
-        print(f"  {place!s:12} weight {robust.weights[index]:.3g}")
 
 
 def main():

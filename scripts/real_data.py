@@ -34,3 +34,13 @@ def polsar_split(folder=DEFAULT_FOLDER, seed=0):
     train = np.concatenate([rng.choice(np.flatnonzero(y == k), 100, False) for k in range(5)])
     test = rng.choice(np.setdiff1d(np.flatnonzero(y >= 0), train), 5000, False)
     return X[train], y[train], X[test], y[test]
+
+
+def emg_splits(folder=DEFAULT_FOLDER):
+    """For each subject, the first session for training and the other two for testing."""
+    data = load("myo_emg.npz", folder)
+    X, y, later = data["X"].astype(float), data["y"].astype(int), data["session"] > 0
+    X -= X.mean(-1, keepdims=True)
+    C = X @ X.swapaxes(1, 2) / X.shape[-1]
+    for own in data["subject"] == np.unique(data["subject"])[:, None]:
+        yield C[own & ~later], y[own & ~later], C[own & later], y[own & later]

@@ -19,6 +19,8 @@ if "PYTEST_XDIST_WORKER" in os.environ:
 @pytest.fixture(autouse=True, params=DEVICES)
 def device(request):
     torch.manual_seed(0)
+    # torch.compile turns this off for the whole process.
+    torch.distributions.Distribution.set_default_validate_args(True)
     if request.param == "cuda" and request.node.get_closest_marker("host"):
         pytest.skip("concerns NumPy arrays, processes or files, so has nothing to run on CUDA")
     with torch.device("cuda") if request.param == "cuda" else contextlib.nullcontext():

@@ -23,6 +23,8 @@ CENTRES = {
     "cg": lambda S: te.fit_wishart(S, 10, STUDENT, method="cg").center,
     "adam": lambda S: te.fit_wishart(S, 10, STUDENT, method="adam").center,
     "unknowns": lambda S: te.fit_wishart(S, None, te.StudentT()).center,
+    "fit_center": lambda S: te.fit_center(S).center,
+    "BetaPrime": lambda S: te.fit_wishart(S, 10, te.BetaPrime(3, 2)).center,
     "frechet_mean": lambda S: te.manifolds.PositiveDefinite().frechet_mean(S),
     "WishartPool": lambda S: nn.WishartPool()(S),
     "ReEig": lambda S: nn.ReEig(0.3)(S),
@@ -35,6 +37,8 @@ DECISIONS = {
     ),
     "mixture": lambda S: sklearn.WishartMixture(2, random_state=0).fit(S).score_samples(S),
     "outliers": lambda S: diagnostics.outlier_p_values(S, te.fit_wishart(S, 10, STUDENT)),
+    "outliers of a centre": lambda S: diagnostics.outlier_p_values(S, te.fit_center(S)),
+    "default change_test": lambda S: diagnostics.change_test(S[:9], S[9:], 10).statistic,
     "change_test": lambda S: diagnostics.change_test(S[:9], S[9:], 10, STUDENT).statistic,
 }
 # From rows (n, p) to a scatter in their units squared.

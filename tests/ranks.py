@@ -17,6 +17,7 @@ from torch_ellip.fitting.samples import base
 FITS = [
     (matrices, lambda S, **o: te.fit_wishart(S, 10, STUDENT, **o).center),
     (matrices, lambda S, **o: te.fit_wishart(S, 10, STUDENT, method="cg", **o).center),
+    (matrices, lambda S, **o: te.fit_center(S, **o).center),
     (matrices, lambda S, **o: te.fit_wishart(S, None, te.StudentT(), **o).center),
     (vectors, lambda X, **o: te.fit_elliptical(X, te.Tyler(), **o).scatter),
     (vectors, lambda X, **o: te.fit_elliptical(X, te.Tyler(), "mean", **o).scatter),

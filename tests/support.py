@@ -134,3 +134,22 @@ def between_guard_pages(values):
         copy = memory[start : start + values.nbytes].view(values.dtype).reshape(values.shape)
         copy[...] = values
         yield copy
+
+
+def with_harm(C, kind, share=0.2, size=1e4):
+    """The first ``share`` of each set is loud, quiet, holds one source, or has a dead channel."""
+    C, p = C.clone(), C.shape[-1]
+    some = C[..., : round(share * C.shape[-3]), :, :]
+    if kind == "source":
+        direction = torch.randn(p, 1, dtype=C.dtype)
+        some += (
+            size
+            * trace(some)[..., None, None]
+            * sym(direction @ direction.mH)
+            / direction.norm() ** 2
+        )
+    elif kind == "dead":
+        some[..., 1, :] = some[..., :, 1] = 0
+    else:
+        some *= size**2 if kind == "loud" else size**-2
+    return C

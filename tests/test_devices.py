@@ -101,6 +101,11 @@ def everything(S, X, big, model):
     yield diagnostics.goodness_of_fit(S, fit, 3) + diagnostics.change_test(S[:9], S[9:], 10)
     yield (diagnostics.confidence_region(fit).p_value(S[0]),)
     yield (te.models.fit_discriminant(S, [0, 1] * 20).logits(S),)
+    yield (
+        diagnostics.outlier_p_values(S, te.fit_center(S, shrinkage="auto")),
+        te.fit_center(S).center,
+    )
+    yield (te.fit_wishart(S, 10, te.BetaPrime(3, 2)).distribution().rsample(),)
     yield (te.models.fit_mixture(S, 2, seed=0).score_samples(S),)
     for M in (te.manifolds.EllipticalWishartManifold(10, STUDENT), te.manifolds.UnitDeterminant()):
         for x in (S, big):

@@ -2,7 +2,7 @@ import matplotlib
 import pytest
 import scipy.stats
 import torch
-from support import STUDENT, array, assert_close, matrices, spd, vectors
+from support import STUDENT, array, assert_close, matrices, spd, vectors, with_harm
 
 import torch_ellip as te
 from torch_ellip import diagnostics
@@ -74,3 +74,53 @@ def test_plots_draw_the_fit():
     assert_close(plot.convergence(fit).lines[0].get_ydata(), fit.history, 1e-15)
     assert_close(*plot.quantiles(S, fit).lines[0].get_data(), 0.3)
     plot.plt.close("all")
+
+
+def textured(shape, p, n, dtype, law):
+    S = matrices(
+        *shape,
+        p,
+        n=n,
+        dtype=dtype,
+        nu=4.0 if law == "Student" else 1e12,
+        center=torch.eye(p, dtype=dtype),
+    )
+    return S * torch.distributions.Gamma(1.5, 1.5).sample((*shape, 1, 1)) if law == "K" else S
+
+
+@pytest.mark.parametrize(
+    ("law", "fit"),
+    [
+        ("Wishart", lambda S, n: te.fit_wishart(S, n)),
+        ("Student", lambda S, n: te.fit_wishart(S, None, te.StudentT())),
+        *((law, lambda S, n: te.fit_center(S)) for law in ("Wishart", "Student", "K")),
+    ],
+)
+@pytest.mark.parametrize(
+    ("sets", "count", "p", "n"), [(100, 20, 3, 10), (30, 20, 16, 20), (4, 50, 64, 100)]
+)
+def test_outlier_p_values_hold_their_level_on_new_matrices(sets, count, p, n, law, fit):
+    S = textured((sets, count + 150), p, n, torch.float64, law)
+    fitted, new = fit(S[:, :count], n), S[:, count:]
+    assert 0.01 < (diagnostics.outlier_p_values(new, fitted) < 0.05).double().mean() < 0.075
+    for harm in ("loud", "quiet", "source", "dead"):
+        assert diagnostics.outlier_p_values(with_harm(new[:, :5], harm, 1.0), fitted).max() < 0.01
+
+
+def test_outliers_among_the_fitted_matrices_do_not_hide(dtype):
+    S = matrices(100, 6, n=30, dtype=dtype, nu=20.0)
+    for k, harm in enumerate(("loud", "quiet", "source", "dead")):
+        S[5 * k :] = with_harm(S[5 * k :], harm, 5 / (100 - 5 * k), 30.0)
+    values = diagnostics.outlier_p_values(S, te.fit_center(S))
+    assert values[:20].max() < 1e-3 < values[20:].min()
+
+
+@pytest.mark.parametrize("law", ["Wishart", "Student", "K"])
+@pytest.mark.parametrize(("count", "n", "given"), [(25, 1, 1), (9, 4, 4), (20, 10, None)])
+def test_the_default_change_test_holds_its_level_on_any_texture(count, n, given, law, dtype):
+    first, second = textured((2, 2000, count), 3, n, dtype, law)
+    values = diagnostics.change_test(first, second, given).p_value
+    assert 0.003 < (values < 0.01).double().mean() < 0.018
+    stretch = torch.tensor([1, 1, 4.0])
+    for changed in (100 * second[:50], second[:50] * stretch * stretch[:, None]):
+        assert diagnostics.change_test(first[:50], changed, given).p_value.median() < 0.01

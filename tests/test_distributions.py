@@ -200,3 +200,17 @@ def test_a_law_follows_a_change_to_its_family_or_its_n():
     for law in (fixed, moving):
         assert_close(law.log_prob(S), expected.log_prob(S), 1e-14)
         assert_close(law.entropy().clone(), expected.entropy(), 1e-14)
+
+
+def test_the_gradient_in_n_is_finite_where_pivots_underflow():
+    n = torch.tensor(2.1, requires_grad=True)
+    te.EllipticalWishart(n, torch.eye(3)).rsample((5000,)).sum().backward()
+    assert_close(n.grad / 5000, 3, 0.1)
+
+
+@pytest.mark.host
+def test_a_law_keeps_nothing_from_a_trace():
+    law, x = te.Elliptical(torch.zeros(3), torch.eye(3), validate_args=False), torch.ones(5, 3)
+    with torch._subclasses.FakeTensorMode(allow_non_fake_inputs=True):
+        law.log_prob(x)
+    assert_close(law.log_prob(x), -1.5 * np.log(2 * np.pi * np.e), 1e-6)

@@ -11,6 +11,7 @@ import torch_ellip as te
 FAMILIES = [
     te.Gaussian(),
     te.StudentT(7),
+    te.BetaPrime(0.5, 3.5),
     te.Kotz(5, 1, 0.55),
     te.Kotz(1, 0.5, 0.5),
     te.Kotz(2, 2, 0.3),

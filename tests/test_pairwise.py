@@ -49,6 +49,10 @@ def test_gradients(any_block, dtype):
     x, y = spd(4, 3, dtype=dtype), spd(7, 3, dtype=dtype)
     assert gradcheck(lambda x, y: M.pairwise_dist(sym(x), sym(y)), x, y)
     assert gradcheck(lambda y: M.pairwise_dist(sym(y)), y)
+    (expected,) = torch.autograd.grad(
+        M.pairwise_dist(leaf := x.clone().requires_grad_(), y).sum(), leaf
+    )
+    assert_close(torch.func.grad(lambda x: M.pairwise_dist(x, y).sum())(x), expected, 1e-12)
     assert_close(M.pairwise_dist(y.clone().requires_grad_()), M.pairwise_dist(y), 1e-13)
 
 

@@ -15,7 +15,7 @@ from sklearn.utils.estimator_checks import parametrize_with_checks
 from support import F64, STUDENT, array, assert_close, matrices, real_data, spd, vectors
 
 import torch_ellip as te
-from torch_ellip.models import mixture
+from torch_ellip.models import search
 from torch_ellip.sklearn import (
     Covariances,
     EllipticalCovariance,
@@ -91,12 +91,10 @@ def test_pipelines_and_searches():
         assert cross_val_score(make_pipeline(*steps), X, y, cv=2).mean() > 0.9
     found = make_pipeline(Covariances(), WishartMixture(random_state=0)).fit_predict(X)
     assert adjusted_rand_score(y, found) > 0.8
-    search = GridSearchCV(WishartMixture(random_state=0), {"n_components": [1, 3]}, cv=2)
-    assert search.fit(classes()[0]).best_params_ == {"n_components": 3}
-    search = GridSearchCV(EllipticalCovariance(), {"family": [te.Gaussian(), te.StudentT()]})
-    assert isinstance(
-        search.fit(array(vectors(300, 3, nu=2.0))).best_estimator_.family_, te.StudentT
-    )
+    grid = GridSearchCV(WishartMixture(random_state=0), {"n_components": [1, 3]}, cv=2)
+    assert grid.fit(classes()[0]).best_params_ == {"n_components": 3}
+    grid = GridSearchCV(EllipticalCovariance(), {"family": [te.Gaussian(), te.StudentT()]})
+    assert isinstance(grid.fit(array(vectors(300, 3, nu=2.0))).best_estimator_.family_, te.StudentT)
 
 
 def test_gaussian_covariances_are_the_usual_ones():
@@ -160,12 +158,12 @@ def test_mixture_finds_the_clusters_their_number_and_outliers(hard, dtype):
     assert np.argmin([model.bic(X) for model in models]) == 1
     model = models[1]
     assert adjusted_rand_score(y, model.labels_) > 0.97
-    assert abs(model.n_ / 30 - 1) < 0.1 and abs(model.family_.nu / 5 - 1) < 0.25
+    assert abs(model.n_ / 30 - 1) < 0.1 and abs(model.family_.b / 2.5 - 1) < 0.25
     X[0], X[1] = 1e4 * X[0], array(spd(4, dtype=dtype, condition=1e4))
     assert set(model.score_samples(X).argsort()[:2]) == {0, 1}
 
 
 def test_mixture_recovers_from_an_empty_cluster(monkeypatch):
-    (X, y), seeds = classes(n=30), mixture._seeds
-    monkeypatch.setattr(mixture, "_seeds", lambda *a: seeds(*a)[:, [0, 0, 0]])
+    (X, y), seeds = classes(n=30), search.seeds
+    monkeypatch.setattr(search, "seeds", lambda *a: seeds(*a)[:, [0, 0, 0]])
     assert adjusted_rand_score(y, WishartMixture(3, random_state=0).fit_predict(X)) > 0.9

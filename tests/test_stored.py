@@ -62,6 +62,7 @@ def write(folder):
             "score_samples",
             S,
         ),
+        (sklearn.WishartMixture(2, random_state=0).fit(S), "predict_proba", S),
         (sklearn.Covariances(te.StudentT(4), shrinkage=0.1), "transform", X.T[None]),
         *((sklearn.EllipticalCovariance(f).fit(X), "score", X) for f in TABLE_FAMILIES),
     ]
@@ -87,6 +88,18 @@ def test_estimators(folder):
     for model, method, x, expected in pickle.loads((folder / "estimators.pkl").read_bytes()):
         assert_close(getattr(model, method)(x), expected, 1e-6)
         assert model.get_params().keys() == type(model)().get_params().keys()
+
+
+def test_a_layer_pickled_whole_in_format_1_gains_the_later_buffers():
+    model, x = nn.SPDNet([4, 3], 2), matrices(9, 4, dtype=F32)
+    model(x)
+    for layer in model.features:
+        for name in ("support", "running_reach"):
+            layer._buffers.pop(name, None)
+    opened = pickle.loads(pickle.dumps(model))
+    expected = opened.eval()(x)
+    opened.train()(1e6 * x)
+    assert torch.equal(opened.eval()(x), expected)
 
 
 if __name__ == "__main__":

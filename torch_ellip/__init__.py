@@ -4,16 +4,19 @@ from . import diagnostics, linalg, manifolds, models, nn, optim
 from .distributions import CompoundGaussian, Elliptical, EllipticalWishart
 from .errors import ConvergenceError, EllipError, InputError
 from .estimators import (
+    CenterFit,
     CompoundGaussianFit,
     EllipticalFit,
     WindowFit,
     WishartFit,
+    fit_center,
     fit_compound_gaussian,
     fit_elliptical,
     fit_windows,
     fit_wishart,
 )
 from .families import (
+    BetaPrime,
     DensityGenerator,
     Gaussian,
     GeneralizedGaussian,
@@ -29,6 +32,8 @@ from .fitting.failures import Status
 __version__ = "0.1.0"
 
 __all__ = [
+    "BetaPrime",
+    "CenterFit",
     "CompoundGaussian",
     "CompoundGaussianFit",
     "ConvergenceError",
@@ -50,6 +55,7 @@ __all__ = [
     "WindowFit",
     "WishartFit",
     "diagnostics",
+    "fit_center",
     "fit_compound_gaussian",
     "fit_elliptical",
     "fit_windows",

@@ -6,13 +6,14 @@ import numpy as np
 import pyriemann
 import real_data
 import torch
+from pyriemann.geometry.mean import mean_riemann
 
 import torch_ellip as te
 from torch_ellip import sklearn as ours
 
 from . import batched_numpy
-from .harness import OTHER, Row
-from .inputs import STUDENT, matrices
+from .harness import OTHER, Row, short
+from .inputs import C128, F32, F64, STUDENT, matrices, spd
 
 
 def classifier_rows(name, X, y, test, targets, device):
@@ -34,7 +35,30 @@ def classifier_rows(name, X, y, test, targets, device):
     )
 
 
+def center_rows(device):
+    for count, p, dtype in [
+        (100, 22, F64),
+        (300, 16, F32),
+        (1000, 3, C128),
+        (64, 64, F64),
+        (30, 8, F64),
+    ]:
+        C = spd(count, p, dtype, device)
+        tol = 1e-5 if dtype == F32 else 1e-8
+        yield Row(
+            f"fit_center, {count} × {p} {short(dtype)}",
+            partial(te.fit_center, C),
+            {"pyriemann mean_riemann": partial(mean_riemann, C.cpu().numpy(), tol=tol)},
+            5,
+            agree=OTHER,
+        )
+    sets = spd(200 * 30, 8, F64, device).view(200, 30, 8, 8)
+    looped = {"pyriemann mean_riemann": lambda: [mean_riemann(x) for x in sets[:10].cpu().numpy()]}
+    yield Row("fit_center, 200 × 30 × 8", partial(te.fit_center, sets), looped, 5, 20, OTHER)
+
+
 def rows(device):
+    yield from center_rows(device)
     if real_data.DEFAULT_FOLDER.exists():
         yield from classifier_rows("PolSAR", *real_data.polsar_split()[:3], (2, 10), device)
         yield from classifier_rows("SSVEP", *next(real_data.ssvep_splits())[:3], (1, 1), device)

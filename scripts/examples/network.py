@@ -29,14 +29,17 @@ def corrupted(X):
     return X.index_add(0, chosen, power[:, None, None] * (pattern @ pattern.mH))
 
 
-def accuracy(model, X, y, test, truth):
+def trained(model, X, y):
     optimizer = RiemannianAdam(model.parameters(), lr=RATE)
     for _ in range(STEPS):
         optimizer.zero_grad()
         torch.nn.functional.cross_entropy(model(X), y).backward()
         optimizer.step()
-    with torch.no_grad():
-        return float((model.eval()(test).argmax(-1) == truth).double().mean())
+    return model.eval().requires_grad_(False)
+
+
+def accuracy(model, X, y, test, truth):
+    return float((trained(model, X, y)(test).argmax(-1) == truth).double().mean())
 
 
 def both_accuracies(split, sizes, corrupt):

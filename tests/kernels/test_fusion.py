@@ -168,7 +168,7 @@ def test_an_error_in_a_declined_pair_has_its_index_in_the_whole(single):
     y[0, 2], y[2, 5] = spd(4, dtype=single, condition=1e6), -y[2, 5]
     with pytest.raises(te.InputError, match=r"y\[2, 5\] is not positive"):
         PLAIN.logmap(x, y)
-    with pytest.raises(te.InputError, match=r"x\[2, 5\] is not positive"):
+    with pytest.raises(te.InputError, match=rf"x\[2, 5\] is not positive definite in {single}"):
         PLAIN.dist(y, x[0])
 
 
@@ -272,3 +272,5 @@ def test_shapes_that_do_not_match_never_reach_a_kernel(name, shape):
     for given in ((x, other, other, w), (other, x, x, w)):
         with pytest.raises(RuntimeError):
             FORMULAS[name](*given)
+    with pytest.raises(RuntimeError):
+        FORMULAS[name](x, x[..., :1], x[..., :1], w)

@@ -307,6 +307,18 @@ def test_the_callers_arrays_stay_theirs(make, fit):
     assert_close(*(torch.autograd.grad(loss, weights)[0] for loss in losses), 1e-12)
 
 
+@pytest.mark.parametrize("options", OPTIONS.values(), ids=OPTIONS)
+def test_beta_prime(options, dtype):
+    S, X, family = (
+        matrices(9, 40, 4, dtype=dtype),
+        vectors(9, 60, 4, dtype=dtype),
+        te.BetaPrime(1.5, 3),
+    )
+    given = options(S), options(X)
+    assert_paths_agree(lambda: outputs(te.fit_wishart(S, 10, family, **given[0])))
+    assert_paths_agree(lambda: outputs(te.fit_elliptical(X, family, "mean", **given[1])))
+
+
 def test_a_start_is_used():
     X = vectors(5, 40, 3)
     with only_kernels():

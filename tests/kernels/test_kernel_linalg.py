@@ -188,3 +188,18 @@ def test_nothing_is_read_outside_the_matrices(shape, dtype):
             found = te.linalg.sqrtm(leaf)
             found.backward(guarded.detach())
         assert_close(found @ found, x, 1e-5)
+
+
+@each_dtype
+@pytest.mark.parametrize("p", [3, 4, 6, 8])
+def test_sparse_matrices_with_entries_of_any_size(p, dtype):
+    eps, shape = torch.finfo(dtype).eps, (20_000, p, p)
+    sizes = eps ** (3 * torch.rand(shape, dtype=F64) * (torch.rand(shape) < 0.6))
+    x = sym(
+        torch.randn(shape, dtype=dtype) * (sizes * (torch.rand(shape) < 1 / p)).to(dtype.to_real())
+    )
+    with all_in_kernels():
+        found = eigen.eigvalsh(x), eigen.eigh(x)[0]
+    exact = torch.linalg.eigvalsh(double(x))
+    for values in found:
+        assert ((values.sort().values - exact).norm(dim=-1) <= 20 * eps * exact.norm(dim=-1)).all()

@@ -11,7 +11,7 @@ from torch.distributions import Distribution
 from .. import families
 from .._arrays import as_companion, as_tensor, require_square
 from ..errors import InputError
-from ..linalg.basics import factor_logdet, field_size, is_traced
+from ..linalg.basics import factor_logdet, field_size, is_observed
 from ..linalg.defects import factorize
 from ..linalg.factor import invert_lower
 
@@ -39,7 +39,7 @@ class ScatterDistribution(Distribution):
         plain = type(family).__module__.startswith(families.__name__) and not any(
             map(torch.is_tensor, key)
         )
-        if not (plain and self._is_fixed) or is_traced() or torch.is_inference_mode_enabled():
+        if not (plain and self._is_fixed) or is_observed() or torch.is_inference_mode_enabled():
             return make()
         if key not in self._known:
             self._known[key] = make()

@@ -32,11 +32,11 @@ from .densities import bartlett_shapes, determinant_power, wishart_constant
 
 
 @fused(2, 1, 1, 0)
-def _bartlett(factor: Tensor, squares: Tensor, noise: Tensor, radius: Tensor | None) -> Tensor:
-    """The draw whose triangle has these ``squares`` on its diagonal, and whose q is radius²."""
-    root = product(upper_triangle(squares.sqrt(), noise), factor.mH)
+def _bartlett(factor: Tensor, roots: Tensor, noise: Tensor, radius: Tensor | None) -> Tensor:
+    """The draw whose triangle has these ``roots`` on its diagonal, and whose q is radius²."""
+    root = product(upper_triangle(roots, noise), factor.mH)
     if radius is not None:
-        current = field_size(factor) * (squares.sum(-1) + real_product(noise, noise).sum(-1))
+        current = field_size(factor) * (roots.square().sum(-1) + real_product(noise, noise).sum(-1))
         root = root * (radius * current.rsqrt())[..., None, None]
     return hermitian(known_hermitian(product(root.mH, root)))
 
@@ -155,9 +155,9 @@ class EllipticalWishart(ScatterDistribution):
         noise, radius = standard_normal((*shape, p * (p - 1) // 2), like), None
         if type(self.family) is not Gaussian:
             radius = self._once("radius", lambda: self._family.law(self._d)).rsample(shape)
-            # In single precision, heavy tails would overflow before their root is taken.
             radius = self._narrow(radius.sqrt())
-        return _bartlett(like, self._narrow(squares), noise, radius)
+        # Roots are taken in double precision: the squares can leave the range of single.
+        return _bartlett(like, self._narrow(squares.sqrt()), noise, radius)
 
     def log_prob(self, value: Tensor) -> Tensor:
         value = self._value(value)

@@ -112,6 +112,34 @@ class WishartFit(Fit):
 
 
 @dataclass(frozen=True, repr=False, eq=False)
+class CenterFit(Report):
+    """The robust centre of each set, with a ``Report`` of how it was reached.
+
+    Attributes:
+        center: ``(..., p, p)``, on the scale of the matrices.
+        sizes: ``(..., K)``, tr(center⁻¹·C)/p for each matrix; 0 if its weight was.
+        count: the effective number of matrices, (Σw)²/Σw².
+        shrinkage: the amount used.
+        history: with ``keep_history``, the residual at each iteration, then NaN.
+    """
+
+    center: Tensor
+    sizes: Tensor
+    count: Tensor
+    shrinkage: Tensor
+    history: Tensor | None
+    # What the fitted matrices show to be usual, for ``outlier_p_values``.
+    _misfits: Tensor
+    _shares: Tensor
+
+    def _model(self) -> str:
+        return _matrix(self.center)
+
+    def _details(self) -> list[str]:
+        return [f"sizes       {_span(self.sizes)}"]
+
+
+@dataclass(frozen=True, repr=False, eq=False)
 class EllipticalFit(Fit):
     """A ``Fit`` with ``location`` ``(..., p)`` and ``scatter`` ``(..., p, p)``."""
 

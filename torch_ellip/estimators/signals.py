@@ -17,6 +17,13 @@ from .any_rank import ESCALATION, channel_scales, least_shrinkage, outer
 from .compound import compound_fit
 from .elliptical import elliptical_fit
 from .results import EllipticalFit
+from .sparse_channels import (
+    filler,
+    on_the_scale_of,
+    plain_variances,
+    sparse_channels,
+    weighted_covariance,
+)
 
 # No robust variance is this many times the sample's, unless the estimate has degenerated.
 _LARGEST_INFLATION = 30.0
@@ -24,7 +31,9 @@ _LARGEST_INFLATION = 30.0
 
 def _robust_scatter(
     samples: Tensor, family: Family | None, location: Any, shrinkage: Any, name: str
-) -> Tensor:
+) -> tuple[Tensor, Tensor, Tensor]:
+    """The scatter, the samples' weights, and where the estimate degenerates."""
+
     def fit(data: Tensor, on_failure: str, amount: Any) -> EllipticalFit:
         settings = Settings(on_failure=on_failure, trusted=True)
         request = Request(VectorSamples, name, data, family or Tyler(), 1.0, location, None, amount)
@@ -34,7 +43,7 @@ def _robust_scatter(
 
     found = fit(samples, "mask", shrinkage)
     if found.converged.all():
-        return found.scaled_scatter()
+        return found.scaled_scatter(), found.weights, ~found.converged
 
     failed, fixed = ~found.converged, samples.detach()
     centred = fixed if location == 0 else exactly_centred(fixed, -2)
@@ -49,12 +58,35 @@ def _robust_scatter(
     again = again if again.converged.all() else fit(standard, "raise", amount)
     scatter = again.scaled_scatter() * outer(scales)
     inflated = trace(scatter.detach()) > _LARGEST_INFLATION * variances.sum(-1)
-    inflated &= failed & (found.status <= Status.DEGENERATE)
+    degenerate = failed & (found.status <= Status.DEGENERATE)
+    inflated &= degenerate
     if not again.family.fixes_scale and inflated.any():
         raise InputError(
             f"The estimate for {first(name, inflated)} degenerates: {samples.shape[-2]} times are "
             f"too few for {samples.shape[-1]} channels with this family. Pass shrinkage."
         )
+    return scatter, again.weights, degenerate
+
+
+def _usable_scatter(
+    samples: Tensor, family: Family | None, location: Any, shrinkage: Any, name: str
+) -> Tensor:
+    """A robust estimate collapses where most samples share a subspace. This one does not."""
+    settings, is_centred = (family, location, shrinkage, name), location == 0
+    scatter, _, degenerate = _robust_scatter(samples, *settings)
+    if isinstance(shrinkage, str) or shrinkage > 0:
+        return scatter
+    variances = plain_variances(samples.detach(), is_centred)
+    if (sparse := sparse_channels(samples.detach(), scatter.detach(), variances)) is not None:
+        stand_ins = filler(samples) * variances.sqrt().unsqueeze(-2)
+        scatter, weights, degenerate = _robust_scatter(
+            torch.where(sparse.unsqueeze(-2), stand_ins, samples), *settings
+        )
+        whole = on_the_scale_of(weighted_covariance(samples, weights, is_centred), scatter, sparse)
+        scatter = torch.where(sparse.any(-1)[..., None, None], whole, scatter)
+    if degenerate.any():
+        plain = weighted_covariance(samples, None, is_centred)
+        scatter = torch.where(degenerate[..., None, None], plain, scatter)
     return scatter
 
 
@@ -81,7 +113,6 @@ def signal_covariance(
     samples = signals.mT
     flat = (samples == (0 if location == 0 else samples[..., :1, :])).flatten(-2).all(-1)
     if flat.any():
-        ramp = torch.arange(samples.shape[-2:].numel(), device=samples.device)
-        samples = samples + flat[..., None, None] * ramp.view(samples.shape[-2:]).square().sin()
-    scatter = _robust_scatter(samples, family, location, shrinkage, name)
+        samples = samples + flat[..., None, None] * filler(samples)
+    scatter = _usable_scatter(samples, family, location, shrinkage, name)
     return scatter.masked_fill(flat[..., None, None], 0)

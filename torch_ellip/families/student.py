@@ -47,7 +47,7 @@ class StudentT(DensityGenerator):
         return self
 
     def law(self, d: Tensor) -> RadialLaw:
-        return _StudentLaw(self.in_double(d.device).nu, d)
+        return BetaPrimeLaw(d / 2, self.in_double(d.device).nu / 2, d)
 
     def coordinates(self) -> list[Coordinate]:
         return [LOG_TAILS] if self.nu is None else []
@@ -63,43 +63,44 @@ def _log_gamma_ratio(a: Tensor, b: Tensor) -> Tensor:
     return torch.where(a > 200, series, (a + b).lgamma() - a.lgamma() - b * a.log())
 
 
-class _StudentLaw(RadialLaw):
-    """Q = ν·χ²(d)/χ²(ν)."""
+class BetaPrimeLaw(RadialLaw):
+    """Q = s·Gamma(a)/Gamma(b), with s = b·d/a. Student's has a = d/2, b = ν/2 and s = ν."""
 
-    def __init__(self, nu: Tensor, d: Tensor) -> None:
-        self.nu, self.d = nu, d
+    def __init__(self, a: Tensor, b: Tensor, d: Tensor) -> None:
+        self.a, self.b, self.d, self.scale = a, b, d, b * (d / a)
 
     def log_normalizer(self) -> Tensor:
-        half = self.d / 2
-        return half.lgamma() + half * math.log(2) - _log_gamma_ratio(self.nu / 2, half)
+        a = self.a
+        return a.lgamma() + a * (self.d / a).log() - _log_gamma_ratio(self.b, a)
 
     def fisher(self) -> Tensor:
-        return self.nu / (self.nu + self.d + 2)
+        return 2 * self.a / self.d * self.b / (self.a + self.b + 1)
 
     def moment(self, order: float) -> Tensor:
-        half, power = self.d / 2, self.d.new_full((), order)
-        rest = (self.nu / 2 - order).clamp_min(1e-300)
-        ratio = _log_gamma_ratio(half, power) - _log_gamma_ratio(rest, power)
-        value = ratio.exp() * (self.nu * half / rest) ** order
-        return torch.where(self.nu > 2 * order, value, torch.inf)
+        power, rest = self.d.new_full((), order), (self.b - order).clamp_min(1e-300)
+        ratio = _log_gamma_ratio(self.a, power) - _log_gamma_ratio(rest, power)
+        value = ratio.exp() * (self.b * self.d / rest) ** order
+        return torch.where(self.b > order, value, torch.inf)
 
     def mean_log(self) -> Tensor:
-        return self.nu.log() + (self.d / 2).digamma() - (self.nu / 2).digamma()
+        return self.scale.log() + self.a.digamma() - self.b.digamma()
 
     def mean_log_h(self) -> Tensor:
-        a, b = self.nu / 2, self.d / 2
-        # The digammas cancel for a large ν, where their series is exact.
-        series = (b / a).log1p() + b / (2 * a * (a + b)) + (a**-2 - (a + b) ** -2) / 12
-        return -(a + b) * torch.where(a > 1e4, series, (a + b).digamma() - a.digamma())
+        a, b = self.a, self.b
+        # The digammas cancel for a large b, where their series is exact.
+        series = (a / b).log1p() + a / (2 * b * (a + b)) + (b**-2 - (a + b) ** -2) / 12
+        tail = torch.where(b > 1e4, series, (a + b).digamma() - b.digamma())
+        return (a - self.d / 2) * self.mean_log() - (a + b) * tail
 
     def peak(self, k: Tensor) -> Tensor:
-        return k * self.nu / (self.nu + self.d - k)
+        power = self.a + (k - self.d) / 2
+        return (self.scale * power / (self.a + self.b - power)).masked_fill(power <= 0, math.nan)
 
     def rsample(self, shape: torch.Size) -> Tensor:
-        return self.nu * standard_gamma(self.d / 2, shape) / standard_gamma(self.nu / 2, shape)
+        return self.scale * standard_gamma(self.a, shape) / standard_gamma(self.b, shape)
 
     def survival(self, q: Tensor) -> Tensor:
         # torch has no incomplete beta function.
-        arguments = (self.nu / 2, self.d / 2, self.nu / (self.nu + q))
+        arguments = self.b, self.a, self.scale / (self.scale + q)
         value = scipy.special.betainc(*(x.numpy(force=True) for x in arguments))
         return torch.as_tensor(value, device=q.device)

@@ -35,6 +35,7 @@ _MAX_ITER = 100
 _CONVERTED, _LARGEST_CONVERTED = 2**20, 2**24
 # The Student whose weights are all exactly 1.
 _GAUSSIAN_NU = 2.0**100
+_WITH_UNKNOWN_N = formulas.GAUSSIAN, formulas.STUDENT
 LOCATES = {"known": records.KNOWN, "mean": records.MEAN, "joint": records.FREE}
 _READABLE = frozenset(NUMPY_DTYPES.values()) - {np.dtype(np.float16)}
 
@@ -56,11 +57,10 @@ def applies(batch: Batch) -> bool:
         return False
     if not (batch.size and batch.counts[0] and batch.c * batch.p <= kernels.LARGEST_FIT):
         return False
-    formula = (
-        batch.family.formula(batch.c * batch.p) if batch.request.structure.has_kernel else None
-    )
+    has_kernel = batch.request.kind.has_kernel and batch.request.structure.has_kernel
+    formula = batch.family.formula(batch.c * batch.p) if has_kernel else None
     if formula is None or (
-        batch.rows.n is None and (formula.kind == formulas.KOTZ or batch.p == 1)
+        batch.rows.n is None and (formula.kind not in _WITH_UNKNOWN_N or batch.p == 1)
     ):
         return False
     return _is_readable(batch.data) or _entries(batch) <= _LARGEST_CONVERTED

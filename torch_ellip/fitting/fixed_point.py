@@ -7,6 +7,7 @@ from torch import Tensor
 from torch.linalg import vector_norm
 
 from ..linalg.basics import real_entries
+from ..linalg.fusion import fused, fused_rows
 from ..solver.loop import Progress, secant_length
 from .degeneracy import DEGENERATE, HOPELESS, rounding_floor, shrunk_by
 from .equations import Balance, balance, determinant_step, rough_scale_step, scale_step
@@ -43,6 +44,7 @@ class _Memory(NamedTuple):
     start: Tensor
 
 
+@fused_rows
 def _paced(residual: Tensor, size: Tensor, fisher: Tensor, last: _Pace | None) -> _Pace:
     """The next step's length: at first Fisher's, and then Barzilai and Borwein's.
 
@@ -64,6 +66,11 @@ def _paced(residual: Tensor, size: Tensor, fisher: Tensor, last: _Pace | None) -
 
 def _rescaled(frame: Frame, log_stretch: Tensor) -> Frame:
     return frame._replace(whitener=frame.whitener * (log_stretch / 2).exp_().unsqueeze(-1))
+
+
+@fused(2)
+def _with_unit_determinant(whitener: Tensor) -> Tensor:
+    return _rescaled(Frame(whitener), determinant_step(whitener)).whitener
 
 
 class FixedPoint(NamedTuple):
@@ -97,7 +104,7 @@ class FixedPoint(NamedTuple):
     ) -> Progress:
         problem, d = self.problem, self.problem.d
         if not problem.family.fixes_scale:
-            frame = _rescaled(frame, determinant_step(frame.whitener))
+            frame = frame._replace(whitener=_with_unit_determinant(frame.whitener))
         view = problem.view(frame)
         forms, drift, stretch = view.forms, None, None
         slope: Tensor | float = 0.0

@@ -2,7 +2,7 @@
 
 from typing import Any, NamedTuple
 
-GAUSSIAN, STUDENT, KOTZ, HUBER, TYLER, TEXTURED = range(6)
+GAUSSIAN, STUDENT, KOTZ, HUBER, TYLER, TEXTURED, BETA_PRIME = range(7)
 
 
 class Formula(NamedTuple):
@@ -14,6 +14,10 @@ class Formula(NamedTuple):
 
 def student(q: Any, d: Any, nu: Any) -> Any:
     return (nu + d) / (nu + q)
+
+
+def beta_prime(q: Any, d: Any, a: Any, b: Any) -> Any:
+    return (d - 2 * a) / q + 2 * (a + b) / (b * d / a + q)
 
 
 def kotz(q: Any, d: Any, a: Any, b: Any, log_r: Any) -> Any:

@@ -7,6 +7,7 @@ from typing import cast
 
 import torch
 from torch import Tensor
+from torch.utils._python_dispatch import is_in_torch_dispatch_mode
 
 from .symbols import Symbol
 
@@ -18,6 +19,11 @@ _NUMBA_COMPILES = os.environ.get("NUMBA_DISABLE_JIT", "0") in ("", "0")
 
 def is_traced() -> bool:
     return torch.compiler.is_compiling() or torch._C._are_functorch_transforms_active()
+
+
+def is_observed() -> bool:
+    """Whether anything records or transforms torch's operations, and would miss a shortcut."""
+    return is_traced() or is_in_torch_dispatch_mode() or torch.jit.is_tracing()
 
 
 def can_branch(x: Tensor) -> bool:
@@ -40,6 +46,12 @@ def all_finite(x: Tensor) -> bool:
 def field_size(x: Tensor) -> int:
     """The c of the formulas: real numbers per entry."""
     return 2 if x.is_complex() else 1
+
+
+def hermitian_dimension(x: Tensor) -> int:
+    """The free real numbers in a Hermitian matrix of this size and field."""
+    p = x.shape[-1]
+    return p + field_size(x) * p * (p - 1) // 2
 
 
 def hermitian(x: Tensor) -> Tensor:

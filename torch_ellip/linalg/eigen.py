@@ -58,10 +58,10 @@ def eigvalsh(x: Tensor) -> Tensor:
     return _decompose(x.detach(), False)[0]
 
 
-def is_spread(values: Tensor) -> Tensor:
-    """Where the smallest eigenvalue has lost two thirds of its digits to the largest, or is 0."""
+def is_spread(values: Tensor, share: float = 2 / 3) -> Tensor:
+    """Where the smallest eigenvalue has lost this share of its digits to the largest, or is 0."""
     low, high = values.aminmax(dim=-1)
-    return low <= torch.finfo(values.dtype).eps ** (2 / 3) * high
+    return low <= torch.finfo(values.dtype).eps ** share * high
 
 
 def eigh_of_square(root: Tensor) -> tuple[Tensor, Tensor]:

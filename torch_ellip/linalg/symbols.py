@@ -103,6 +103,8 @@ class Symbol:
     def hermitian(self) -> "Symbol":
         if self.is_hermitian:
             return self
+        if self.shape[-1] != self.shape[-2]:
+            raise Untraceable
         parts = zip((forms.MEAN_OF, forms.HALF_GAP), self.parts)
         halves = [self._apply(form, x, x.transposed()) for form, x in parts]
         result = self._like(halves, (self, Symbol.hermitian))
@@ -298,6 +300,9 @@ class Symbol:
 
     def sum(self, dim: int | tuple[int, ...], keepdim: bool = False) -> "Symbol":
         return self._reduced(forms.PLUS, dim, keepdim)
+
+    def linalg_vecdot(self, other: "Symbol") -> "Symbol":
+        return (self.conj() * other).sum(-1)
 
     def mean(self, dim: int, keepdim: bool = False) -> "Symbol":
         return self.sum(dim, keepdim) / self.shape[dim]

@@ -109,6 +109,7 @@ def _of_pairs(*events: int) -> Callable[[Callable[..., Tensor]], Callable[..., T
         def carefully(x: Tensor, *others: Any) -> Tensor:
             if x.dtype == double_dtype(x.dtype):
                 return formula(True, x, *map(_widened, others))
+            frame(x.detach(), "x")  # Its error must speak of the caller's precision.
             found = quickly(*map(_widened, (x, *others)))
             return found.to(x.dtype if found.is_complex() else x.dtype.to_real())
 
@@ -119,6 +120,11 @@ def _of_pairs(*events: int) -> Callable[[Callable[..., Tensor]], Callable[..., T
         return quickly
 
     return decorate
+
+
+def _decline_spread(values: Tensor) -> None:
+    # Single precision has fewer digits to lose, and a cheaper rescue.
+    decline(is_spread(values, 1 / 2 if values.dtype == torch.float32 else 2 / 3))
 
 
 def _relative(inverse: Tensor, y: Tensor, as_root: bool) -> Tensor:
@@ -134,7 +140,7 @@ def toward(as_root: bool, x: Tensor, y: Tensor, v: Tensor | None, power: Any) ->
     factor, inverse = frame(x, "x")
     result, values = decomposed_function(_relative(inverse, y, as_root), spectrum, None, as_root)
     if not as_root:
-        decline(is_spread(values))
+        _decline_spread(values)
     refuse_failures(y, result, "y (relative to x)")
     if v is None:
         return hermitian_congruence(factor, result)
@@ -152,7 +158,7 @@ def distance(
 ) -> Tensor:
     values = eigenvalues(_relative(frame(x, "x")[1], y, as_root), as_root)
     if not as_root:
-        decline(is_spread(values))
+        _decline_spread(values)
     logs = values.log()
     if shape is None:
         value = logs.square().sum(-1)

@@ -10,6 +10,7 @@ from torch.utils.checkpoint import checkpoint
 
 from .._arrays import as_companion, as_tensor, broadcast_shapes, require_memory, require_square
 from ..errors import InputError
+from ..linalg.basics import is_traced
 from ..linalg.defects import are_positive_definite, factorize
 from . import affine
 
@@ -73,7 +74,7 @@ def pairwise_distances(x: Any, y: Any, metric: Callable[[Tensor], Any], squared:
             arguments: Any = rows[i], part, *weights, squared
             yield (
                 checkpoint(_block, *arguments, use_reentrant=False)
-                if tracked
+                if tracked and not is_traced()
                 else _block(*arguments)
             )
 

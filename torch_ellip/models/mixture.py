@@ -1,7 +1,7 @@
 """Mixtures of elliptical Wishart distributions that share n and a family."""
 
 import math
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -9,31 +9,28 @@ from torch import Tensor
 from .._arrays import as_array
 from ..distributions.densities import wishart_constant
 from ..errors import ConvergenceError, InputError
-from ..families import DensityGenerator, StudentT
+from ..families import BetaPrime, DensityGenerator
 from ..families.base import above, require_density
-from ..fitting.equations import balance, scale_step
-from ..fitting.problem import Problem
-from ..fitting.samples.matrices import MatrixSamples, MatrixView
 from ..linalg.basics import (
     congruence,
     factor_logdet,
     field_size,
     hermitian,
-    identity_like,
-    real_entries,
+    hermitian_dimension,
 )
 from ..linalg.eigen import eigvalsh
-from ..linalg.factor import cholesky, failed, whitener
-from ..solver.collective import Ranks
-from ..solver.loop import Outcome, Progress, iterate
-from .scores import center_scores, forms_and_scores, precisions_and_logdets
+from ..linalg.factor import cholesky, whitener
+from .expectation import Components, Expectation
+from .scores import center_scores
+from .search import SEARCH_STEPS, best_start, improved, outlying
 from .subspace import Training, checked_covariances, on_channels, prepare_training
 
 # Restarts and shared parameters see at most this many matrices for each component.
 _SEARCH_SIZE = 500
-_SEARCH_STEPS = 15
 _MAX_ROUNDS = 8
-_MAX_SEARCHES = 4
+_OUTLIER_MARGIN = 30.0
+# The n of clusters whose members are all equal.
+_EXACT_N = 1e6
 
 
 class Mixture(NamedTuple):
@@ -93,149 +90,37 @@ class Mixture(NamedTuple):
         return float(self.n_parameters * math.log(len(scores)) - 2 * scores.sum())
 
 
-class _Components(NamedTuple):
-    """One row for each restart."""
-
-    centers: Tensor
-    log_proportions: Tensor
-    likelihood: Tensor
-
-
-class _Expectation(NamedTuple):
-    covariances: Tensor
-    share: Tensor
-    n: float
-    family: DensityGenerator
-    hard: bool
-    tol: float
-
-    def select(self, index: Tensor) -> Self:
-        return self
-
-    @property
-    def d(self) -> Tensor:
-        c, p = field_size(self.covariances), self.covariances.shape[-1]
-        return self.share.new_full((), c * p * self.n)
-
-    def unit(self) -> Tensor:
-        """A centre over its typical matrix, which is not 1 for a Kotz family with a given r."""
-        return self.d / self.family.typical(self.d)
-
-    def assign(self, centers: Tensor, log_proportions: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        """Forms and memberships ``(restarts, components, N)``, and each matrix's log-likelihood."""
-        precisions, logdets = precisions_and_logdets(centers)
-        traces = real_entries(precisions) @ real_entries(self.covariances).T
-        q, logits = forms_and_scores(traces, logdets.unsqueeze(-1), centers, self.n, self.family)
-        logits += log_proportions.unsqueeze(-1)
-        best = logits.amax(1, keepdim=True)
-        members = (logits == best).to(q.dtype) if self.hard else logits.sub_(best).exp_()
-        if self.hard:
-            members *= members.cumsum(1) == 1
-        total = members.sum(1, keepdim=True)
-        return q, members.div_(total), (best + total.log()).squeeze(1)
-
-    def evaluate(self, centers: Tensor, log_proportions: Tensor, last: Tensor | float) -> Progress:
-        q, members, likelihoods = self.assign(centers, log_proportions)
-        likelihood = likelihoods @ self.share
-        members *= self.share
-        empty = (members.sum(-1) < self.share.min() / 2).any(-1)
-        change = (likelihood - last).abs().masked_fill(empty, math.inf)
-        components = _Components(centers, log_proportions, likelihood)
-        return Progress(components, change, self.tol, (q, members, likelihoods))
-
-    def step(self, progress: Progress, count: int) -> Progress:
-        (centers, log_proportions, likelihood), (q, members, likelihoods) = (
-            progress.answer,
-            progress.memory,
-        )
-        p = centers.shape[-1]
-        mass = members.sum(-1, keepdim=True)
-        members, q = (members / mass).flatten(0, 1), q.flatten(0, 1)
-
-        # Each component is one problem, and all share the matrices.
-        samples = MatrixSamples(self.covariances[None], members, None, q.device, Ranks())
-        problem = Problem(samples, self.family, q.new_full((), self.n))
-        view = MatrixView(
-            samples, identity_like(centers), None, q * scale_step(problem, q)[0].exp()
-        )
-        centers = balance(problem, view, view.forms).scatter.view(centers.shape)
-
-        # An empty component starts again at a matrix that the others explain worst.
-        lost = (mass.squeeze(-1) < self.share.min() / 2) | failed(cholesky(centers))
-        if lost.any():
-            surprise = likelihoods + self.d / (2 * p) * factor_logdet(cholesky(self.covariances))
-            worst = surprise.topk(centers.shape[1], largest=False).indices
-            seeds = self.covariances[worst.gather(1, (lost.cumsum(1) - 1).clamp_min(0))]
-            centers = torch.where(lost[..., None, None], seeds * self.unit(), centers)
-            mass = mass.masked_fill(lost.unsqueeze(-1), 1 / centers.shape[1])
-        if not self.hard:
-            log_proportions = mass.squeeze(-1).log().log_softmax(-1)
-        return self.evaluate(centers, log_proportions, likelihood)
-
-    def run(self, components: _Components, steps: int) -> Outcome[_Components]:
-        return iterate(self, self.evaluate(*components[:2], math.inf), steps)
-
-
-def _seeds(covariances: Tensor, share: Tensor, shape: tuple[int, int], generator: Any) -> Tensor:
-    """k-means++, with a divergence that approximates half the squared Riemannian distance."""
-    p = covariances.shape[-1]
-    logdets = factor_logdet(cholesky(covariances))
-    nearest, odds, chosen = math.inf * share.expand(shape[0], -1), share.expand(shape[0], -1), []
-    for _ in range(shape[1]):
-        index = odds.cpu().multinomial(1, generator=generator).squeeze(-1).to(share.device)
-        precisions, own = precisions_and_logdets(covariances[index])
-        traces = real_entries(precisions) @ real_entries(covariances).T
-        gap = logdets - own.unsqueeze(-1)
-        nearest = torch.minimum(nearest, p * (traces / p).log() - gap + gap.square() / (2 * p))
-        # The cap keeps a few wild outliers from taking every seed.
-        cap = 10 * nearest.quantile(0.9, -1, keepdim=True)
-        odds = torch.minimum(nearest, cap).clamp_min(1e-12) * share
-        chosen.append(index)
-    return covariances[torch.stack(chosen, 1)]
-
-
-def _best(components: _Components) -> _Components:
-    index = components.likelihood.nan_to_num(-math.inf).argmax()[None]
-    return _Components(*(part[index] for part in components))
-
-
-def _shared(
-    training: Training,
-    rows: Tensor,
-    step: _Expectation,
-    components: _Components,
-    n: Any,
-    family: Any,
-) -> tuple[_Expectation, _Components]:
-    """Estimate the unknown parameters, from the memberships under the best restart."""
-    centers, log_proportions, _ = _best(components)
+def _with_shared_parameters(
+    training: Training, rows: Tensor, step: Expectation, components: Components, n: Any, family: Any
+) -> tuple[Expectation, Components]:
+    """Estimate the unknown parameters from the memberships, and set the floor to suit them."""
+    centers, log_proportions, _ = components
     members = step.assign(centers, log_proportions)[1][0]
     component, row = (members > 1e-3).nonzero(as_tuple=True)
     share = members[component, row] * step.share[row]
-    n, family = training.shared_parameters(rows[row], centers[0, component], share, n, family)
+    n, family = training.shared_parameters(
+        rows[row], centers[0, component], share, n, family, _EXACT_N
+    )
     new = step._replace(n=n, family=family)
-    return new, components._replace(centers=components.centers * (new.unit() / step.unit()))
+    centers = centers * (new.unit() / step.unit())
+    if step.floor > -math.inf:
+        # Under the model, a log-likelihood lies about half the dimension below its peak.
+        margin = hermitian_dimension(centers) + _OUTLIER_MARGIN
+        new = new._replace(floor=outlying(new.assign(centers, log_proportions)[2], margin))
+    return new, components._replace(centers=centers)
 
 
-def _starts(step: _Expectation, shape: tuple[int, int], generator: Any) -> _Components:
-    """Hard clusters from k-means++ seeds, and more without any tiny cluster of the best.
-
-    Such a cluster may be a class or a few outliers. All starts compete once the tails are known,
-    and the last ones, which are ranked first, set the tails.
-    """
-    uniform = step.share.new_full(shape, -math.log(shape[1]))
-    found: list[_Components] = []
-    for _ in range(_MAX_SEARCHES):
-        seeds = _seeds(step.covariances, step.share, shape, generator)
-        found = [x._replace(likelihood=x.likelihood - math.inf) for x in found]
-        found.append(step.run(_Components(seeds, uniform, uniform[:, 0]), _SEARCH_STEPS).answer)
-        members = step.assign(*_best(found[-1])[:2])[1][0]
-        kept = members[members.sum(-1) > max(2, members.shape[1] / shape[1] / 10)].sum(0) > 0
-        if kept.all() or kept.sum() < 8 * shape[1]:
-            break
-        share = step.share[kept]
-        step = step._replace(covariances=step.covariances[kept], share=share / share.sum())
-    return _Components(*map(torch.cat, zip(*found)))
+def _with_the_worst(
+    everyone: Expectation, rows: Tensor, components: Components
+) -> tuple[Tensor, Tensor]:
+    """The rows to search, and their shares. A random subset could miss a small cluster."""
+    share = everyone.share
+    if len(rows) == len(share):
+        return rows, share[rows]
+    worst = everyone.assign(*components[:2])[2][0].topk(_SEARCH_SIZE, largest=False).indices
+    rows = rows[~torch.isin(rows, worst)]
+    stand_ins = share[rows] * ((1 - share[worst].sum()) / share[rows].sum())
+    return torch.cat([rows, worst]), torch.cat([stand_ins, share[worst]])
 
 
 @torch.no_grad()
@@ -254,13 +139,14 @@ def fit_mixture(
 ) -> Mixture:
     """Cluster sample covariances by expectation-maximization.
 
-    Restarts and unknown parameters use a random subset; the best restart is finished on all.
+    Restarts, swaps of components and unknown parameters use a subset; the best mixture is finished
+    on all. With the default family, matrices that no component explains take no part in the fit.
 
     Args:
         X: sample covariances ``(N, p, p)``, in any units and of any rank.
         n_components: the number of clusters.
         n: the effective degrees of freedom; by default, their maximum likelihood.
-        family: by default ``StudentT()``, with ν estimated.
+        family: by default ``BetaPrime()``, with both its tails estimated.
         hard: assign each matrix to one cluster at each step, as k-means does.
         n_init: the number of k-means++ starts.
         sample_weight: ``(N,)``, non-negative.
@@ -268,7 +154,8 @@ def fit_mixture(
         max_iter: the most steps on the whole data.
         seed: of the starts; by default torch's global generator is used.
     """
-    family = require_density(family or StudentT(), "A mixture", known=False)
+    trims = family is None
+    family = require_density(family or BetaPrime(), "A mixture", known=False)
     n, X = above(n, 0, "n", "positive"), as_array(X, "X")
     if min(n_components, n_init, max_iter) < 1:
         raise InputError("n_components, n_init and max_iter must be at least 1.")
@@ -279,21 +166,31 @@ def fit_mixture(
     generator = None if seed is None else torch.Generator().manual_seed(seed)
     rows = torch.randperm(count, generator=generator, device="cpu")
     rows = rows[: _SEARCH_SIZE * max(n_components, 8)].to(training.share.device)
-    subset, share = training.covariances[rows], training.share[rows] / training.share[rows].sum()
+    logdets, mild = factor_logdet(cholesky(training.covariances)), BetaPrime(p * p / 4, p * p / 4)
+    everyone = Expectation(training.covariances, logdets, training.share, float(p), mild, True, tol)
 
-    step = _Expectation(subset, share, float(p), StudentT(p * p), True, tol)
-    components = _starts(step, (n_init, n_components), generator)
-    step, components = _shared(training, rows, step, components, n, family)
+    step = everyone.on(rows, training.share[rows])
+    step, components = best_start(step, (n_init, n_components), generator, trims)
+    step, components = _with_shared_parameters(training, rows, step, components, n, family)
     step = step._replace(hard=hard)
-    components = _best(step.run(components, _SEARCH_STEPS).answer)
+    everyone = step._replace(
+        covariances=training.covariances, logdets=logdets, share=training.share
+    )
+    rows, share = _with_the_worst(everyone, rows, components)
+    step = everyone.on(rows, share)
+    components = step.run(components, SEARCH_STEPS).answer
     for _ in range(_MAX_ROUNDS):
-        last = step.n
-        step, components = _shared(training, rows, step, components, n, family)
+        last, swapped = step.n, False
+        for _ in range(n_components):
+            if (better := improved(step, components, generator)) is None:
+                break
+            components, swapped = step.run(better, SEARCH_STEPS).answer, True
+        step, components = _with_shared_parameters(training, rows, step, components, n, family)
         components = step.run(components, max_iter).answer
-        if abs(step.n / last - 1) < 0.005:
+        if abs(step.n / last - 1) < 0.005 and not swapped:
             break
 
-    step = step._replace(covariances=training.covariances, share=training.share)
+    step = step._replace(covariances=training.covariances, logdets=logdets, share=training.share)
     outcome = step.run(components, max_iter)
     if not outcome.converged:
         raise ConvergenceError(
@@ -302,7 +199,7 @@ def fit_mixture(
             "keeps emptying, so ask for fewer."
         )
     centers, log_proportions, _ = outcome.answer
-    free = n_components * (p + field_size(centers) * p * (p - 1) // 2 + (not hard)) - (not hard)
+    free = n_components * (hermitian_dimension(centers) + (not hard)) - (not hard)
     free += (training.known_n(n) is None) + len(family.coordinates())
     return Mixture(
         X.shape[-1],

@@ -8,8 +8,9 @@ from torch import Tensor
 
 from .._arrays import as_array, as_shares, device_of, require_square
 from ..errors import InputError
+from ..estimators.center import center_fit, center_request
 from ..estimators.wishart import wishart_fit, wishart_request
-from ..families import DensityGenerator, StudentT
+from ..families import DensityGenerator
 from ..fitting.failures import failure, sample_verdict
 from ..fitting.samples import MatrixSamples
 from ..fitting.settings import Settings
@@ -65,6 +66,11 @@ def trusted_fit(S: Tensor, n: Any, family: DensityGenerator, weights: Tensor, to
     return wishart_fit(request, Settings(tol=tol, trusted=True))
 
 
+def trusted_center(C: Tensor, weights: Tensor, tol: float) -> Tensor:
+    request = center_request("X", C, sample_weight=weights)
+    return center_fit(request, Settings(tol=tol, trusted=True)).center
+
+
 class Training(NamedTuple):
     """Positive definite matrices, and their shares, from the rows ``kept`` of the input."""
 
@@ -87,15 +93,19 @@ class Training(NamedTuple):
         share: Tensor,
         n: float | None,
         family: DensityGenerator,
+        exact_n: float = 0.0,
     ) -> tuple[float, DensityGenerator]:
-        """Maximum likelihood n and family for matrices ``rows``, each about its own centre."""
+        """Maximum likelihood n and family for matrices ``rows``, each about its own centre.
+
+        If they all equal their centres, n is ``exact_n``, or else just above p.
+        """
         n = self.known_n(n)
         if n is not None and not family.unknowns():
             return n, family
         whitened = hermitian(congruence(invert_lower(cholesky(centers)), self.covariances[rows]))
         if n is None:
             regular = self.regular[rows]
-            n = _from_sizes(whitened, share * regular)
+            n = _from_sizes(whitened, share * regular, exact_n)
             if n is None and not regular.all():
                 # Singular matrices say nothing about n, but the tails must account for them.
                 n = float(trusted_fit(whitened, n, family, share * regular, PARAMETER_TOLERANCE).n)
@@ -103,14 +113,14 @@ class Training(NamedTuple):
         return float(fit.n), fit.family.map(float)
 
 
-def _from_sizes(whitened: Tensor, share: Tensor) -> float | None:
+def _from_sizes(whitened: Tensor, share: Tensor, exact_n: float) -> float | None:
     """n from the spread of sizes, if shapes do not vary: one channel, or one matrix a centre."""
     p, sizes, share = whitened.shape[-1], trace(whitened).log(), share / share.sum()
     spread = p * (sizes - math.log(p)) - factor_logdet(cholesky(whitened))
     if spread @ share > 1e-6:
         return None
     variance = float((sizes - sizes @ share).square() @ share)
-    return max(p + 1.0, 2 / (variance * field_size(whitened) * p) if variance > 1e-6 else 0)
+    return max(p + 1.0, 2 / (variance * field_size(whitened) * p) if variance > 1e-6 else exact_n)
 
 
 def _stuck_channels(covariances: Tensor) -> Tensor:
@@ -160,7 +170,7 @@ def prepare_training(X: Any, sample_weight: Any, groups: int) -> Training:
     regular = regular & (ranks == p)
     # Shrinking toward the pooled centre, and not the identity, keeps the model affine invariant.
     pooled = share * regular if typical == p and regular.any() else share
-    factor = cholesky(trusted_fit(reduced, p, StudentT(p * p / 4), pooled, CENTER_TOLERANCE).center)
+    factor = cholesky(trusted_center(reduced, pooled, CENTER_TOLERANCE))
     amount = min(0.5, max(1e-4, (p * groups / (typical * len(share))) ** 2))
     whitened = shrink(
         congruence(invert_lower(factor), reduced), amount * (~regular).to(share.dtype)

@@ -5,12 +5,15 @@ from typing import Any, Self
 
 import torch
 from torch import Tensor
+from torch.utils.module_tracker import ModuleTracker
 
 from .._arrays import as_tensor, require_square
 from .._geoopt import Manifold, ManifoldParameter
 from ..errors import InputError
 from ..families import DensityGenerator, Family, StudentT
 from ..families.base import above, require_density, require_family
+
+_TRACKER = ModuleTracker()
 
 
 def as_matrices(x: Any, p: int | None = None) -> Tensor:
@@ -38,6 +41,11 @@ class Layer(torch.nn.Module):
         super().__init__()
         self._manifolds: dict[str, Manifold] = {}
 
+    @property
+    def _learns(self) -> bool:
+        """Whether to update statistics. A checkpoint's second forward pass must not do it again."""
+        return self.training and (torch.compiler.is_compiling() or not _TRACKER.is_bw)
+
     def _register_on_manifold(self, name: str, value: Tensor, manifold: Manifold) -> None:
         self._manifolds[name] = manifold
         self.register_parameter(name, ManifoldParameter(value, manifold))
@@ -49,7 +57,19 @@ class Layer(torch.nn.Module):
             if not isinstance(value, ManifoldParameter):
                 setattr(self, name, ManifoldParameter(value.data, manifold, value.requires_grad))
 
+    def _added_buffers(self, stored: Callable[[str], Tensor | None]) -> dict[str, Tensor]:
+        """Values for the buffers that format 1 lacks, given a reader of those that it has."""
+        return {}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        for name, value in self._added_buffers(self._buffers.get).items():
+            self._buffers.setdefault(name, value)
+
     def _load_from_state_dict(self, *args: Any, **kwargs: Any) -> None:
+        state, prefix = args[:2]
+        for name, value in self._added_buffers(lambda name: state.get(prefix + name)).items():
+            state.setdefault(prefix + name, value)
         super()._load_from_state_dict(*args, **kwargs)
         self._restore_manifolds()
 
@@ -98,12 +118,6 @@ class WishartLayer(FamilyLayer):
         self._default_family = family is None
         self._set_family(require_density(family or StudentT(), "This layer", known=False))
 
-    def _model(self, x: Tensor) -> tuple[float, DensityGenerator]:
-        """By default n = p, and Student's ν = d/4.
-
-        A smaller ν barely resists large outliers better, and lets one near-zero matrix drag the
-        centre down to its own scale.
-        """
-        n = self.n or float(x.shape[-1])
-        d = (2 if x.is_complex() else 1) * n * x.shape[-1]
-        return n, StudentT(d / 4) if self._default_family else self.family
+    def _model(self, x: Tensor) -> tuple[float, DensityGenerator | None]:
+        """n, which is p by default, and the family if one was given."""
+        return self.n or float(x.shape[-1]), None if self._default_family else self.family

@@ -1,5 +1,6 @@
 """Robust batch normalization."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -7,14 +8,17 @@ from torch import Tensor
 
 from .._arrays import double_dtype, without_autocast
 from ..errors import InputError
-from ..estimators.centers import robust_center
+from ..estimators.layer_centers import robust_center
+from ..estimators.quick_center import quick_whitener
 from ..families import DensityGenerator
+from ..fitting.engine import eager
 from ..linalg.basics import hermitian
 from ..linalg.factor import whitener
 from ..linalg.products import sandwich
 from ..manifolds import PositiveDefinite
 from ..solver.collective import Ranks
 from .base import WishartLayer, as_matrices, promoted
+from .running import FIRST_REACH, followed
 
 
 class WishartBatchNorm(WishartLayer):
@@ -25,10 +29,12 @@ class WishartBatchNorm(WishartLayer):
 
     Args:
         p: the size of the matrices.
-        n: the samples behind each matrix; p by default.
-        family: by default Student with ν = c·n·p/4.
+        n: the samples behind each matrix, for a ``family``; p by default.
+        family: take this family's maximum likelihood centre. By default it is that of
+            ``fit_center``, to about 1%.
         momentum: the running centre's rate. Its average is debiased, so the first batch sets it
-            and the data's units do not matter.
+            and the data's units do not matter. A batch much farther from it than the last ones is
+            left out, until a few more show that the change lasts.
         affine: learn the bias. The parameter is ``bias_root``, whose square stays semidefinite
             under any optimizer.
         process_group: compute the centre over this group's ranks, as ``SyncBatchNorm`` does.
@@ -36,6 +42,7 @@ class WishartBatchNorm(WishartLayer):
 
     bias_root: Tensor | None
     running_center: Tensor
+    running_reach: Tensor
     num_batches_tracked: Tensor
 
     def __init__(
@@ -60,6 +67,7 @@ class WishartBatchNorm(WishartLayer):
         else:
             self.register_parameter("bias_root", None)
         self.register_buffer("running_center", identity)
+        self.register_buffer("running_reach", identity.real.new_full((), FIRST_REACH))
         self.register_buffer(
             "num_batches_tracked", torch.zeros((), dtype=torch.long, device=device)
         )
@@ -67,24 +75,42 @@ class WishartBatchNorm(WishartLayer):
     @torch.no_grad()
     def reset_parameters(self) -> None:
         self.running_center.zero_().diagonal().fill_(1)
+        self.running_reach.fill_(FIRST_REACH)
         self.num_batches_tracked.zero_()
         if self.bias_root is not None:
             self.bias_root.copy_(self.running_center)
 
+    def _added_buffers(self, stored: Callable[[str], Tensor | None]) -> dict[str, Tensor]:
+        center = stored("running_center")
+        return {} if center is None else {"running_reach": center.real.new_full((), FIRST_REACH)}
+
     @torch.no_grad()
-    def _track(self, center: Tensor) -> None:
+    def _track(self, frame: Tensor) -> None:
         self.num_batches_tracked += 1
-        rate = self.momentum / (1 - (1 - self.momentum) ** self.num_batches_tracked.double())
-        rate = rate.masked_fill(self.num_batches_tracked == 1, 1)
-        self.running_center.copy_(self.running_center * (1 - rate) + center * rate)
+        wide = double_dtype(frame.dtype)
+        state = self.running_center.to(wide), self.running_reach.real.double()
+        center, reach = followed(
+            *state, frame.to(wide), self.num_batches_tracked.double(), self.momentum
+        )
+        self.running_center.copy_(center)
+        self.running_reach.copy_(reach)
+
+    @eager
+    def _batch_whitener(self, flat: Tensor, ranks: Ranks) -> Tensor | None:
+        """None for a batch that is empty or all zero."""
+        n, family = self._model(flat)
+        if family is None and (frame := quick_whitener(flat, ranks)) is not None:
+            return frame
+        center = robust_center(flat, n, family, process_group=self.process_group)
+        return center.whitener if center.empty is None else None
 
     def _whitener(self, flat: Tensor) -> Tensor:
-        if self.training:
-            center = robust_center(flat, *self._model(flat), process_group=self.process_group)
-            if center.empty is None:
-                self._track(center.value)
-                if len(flat) > 1 or Ranks(self.process_group).size > 1:
-                    return center.whitener
+        ranks = Ranks(self.process_group) if self.training else None
+        if ranks is not None and (frame := self._batch_whitener(flat, ranks)) is not None:
+            if self._learns:
+                self._track(frame)
+            if len(flat) > 1 or ranks.size > 1:
+                return frame
         return whitener(self.running_center.to(double_dtype(flat.dtype)))
 
     def forward(self, x: Tensor) -> Tensor:

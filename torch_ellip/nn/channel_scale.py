@@ -1,6 +1,7 @@
 """Bring channels to one scale before a layer mixes them."""
 
 import math
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -11,16 +12,19 @@ from ..solver.collective import Ranks
 from .base import Layer, as_matrices, promoted
 
 _LARGEST_DRIFT = 100.0
+_MOST_SUPPORT = 4
 
 
 class ChannelScale(Layer):
     """Divide each channel by its typical size in the first training batch.
 
     Without it, rounding loses the small channels when EEG and MEG are mixed. A size is taken again
-    only from a batch that is far from it, as when an electrode was flat at first.
+    only if batches far from it outnumber the last few that agreed, as when an electrode was flat
+    at first.
     """
 
     scales: Tensor
+    support: Tensor
 
     def __init__(
         self, p: int, process_group: Any = None, *, device: Any = None, dtype: Any = None
@@ -28,9 +32,15 @@ class ChannelScale(Layer):
         super().__init__()
         self.process_group = process_group
         self.register_buffer("scales", torch.zeros(p, device=device, dtype=dtype).real.clone())
+        self.register_buffer("support", torch.zeros(p, dtype=torch.long, device=device))
 
     def reset_parameters(self) -> None:
         self.scales.zero_()
+        self.support.zero_()
+
+    def _added_buffers(self, stored: Callable[[str], Tensor | None]) -> dict[str, Tensor]:
+        scales = stored("scales")
+        return {} if scales is None else {"support": (scales != 0) * _MOST_SUPPORT}
 
     @torch.no_grad()
     def _learn(self, x: Tensor) -> None:
@@ -42,8 +52,12 @@ class ChannelScale(Layer):
             total, mass = ranks.sum(torch.stack([weights * logs, weights]).sum(1))
             weights = alive / (logs - (level := total / mass)).square_().add_(1.0)
         typical = (level / 2).exp()
-        stale = (typical / self.scales.real).log().abs() > math.log(_LARGEST_DRIFT)
+        # A channel that is dead in this batch has a NaN here, and casts no vote.
+        drift, limit = (typical / self.scales.real).log().abs(), math.log(_LARGEST_DRIFT)
+        support = self.support + (drift <= limit).long() - (drift > limit).long()
+        stale = (drift > limit) & (support <= 0)
         self.scales.copy_(torch.where(stale, typical, self.scales))
+        self.support.copy_(support.masked_fill(stale, 1).clamp_max(_MOST_SUPPORT))
 
     def units(self) -> Tensor:
         """The unit of each entry. A channel that has never been alive takes the largest scale."""
@@ -54,6 +68,6 @@ class ChannelScale(Layer):
 
     def forward(self, x: Tensor) -> Tensor:
         x, _ = promoted(as_matrices(x, len(self.scales)), self.scales)
-        if self.training:
+        if self._learns:
             self._learn(x)
         return x / self.units().to(x.dtype.to_real())

@@ -6,9 +6,9 @@ import torch
 from torch import Tensor
 
 from .._arrays import double_dtype, without_autocast
-from ..families import DensityGenerator
+from ..families import DensityGenerator, StudentT
 from ..families.base import require_density
-from ..linalg.basics import factor_logdet, hermitian
+from ..linalg.basics import factor_logdet, field_size, hermitian
 from ..linalg.factor import cholesky
 from ..manifolds import PositiveDefinite
 from ..models.scores import class_scores, precisions_and_logdets
@@ -74,6 +74,7 @@ class WishartDiscriminant(WishartLayer):
     def forward(self, x: Tensor) -> Tensor:
         x, roots = promoted(self.scale(x), self.precision_roots)
         n, family = self._model(x)
+        family = family or StudentT(field_size(x) * n * self.p / 4)
         with without_autocast(x.device):
             roots = hermitian(roots)
             logdets = -factor_logdet(cholesky(_squared(roots)))

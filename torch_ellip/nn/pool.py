@@ -5,7 +5,7 @@ from typing import Any
 from torch import Tensor
 
 from ..errors import InputError
-from ..estimators.centers import pooled_center
+from ..estimators.layer_centers import pooled_center
 from ..families import DensityGenerator
 from .base import WishartLayer, as_matrices
 
@@ -16,8 +16,8 @@ class WishartPool(WishartLayer):
     ``forward(x, weights)`` takes optional non-negative attention weights ``(..., K)``.
 
     Args:
-        n: the samples behind each matrix; p by default.
-        family: by default Student with ν = c·n·p/4.
+        n: the samples behind each matrix, for a ``family``; p by default.
+        family: take this family's maximum likelihood centre, and not that of ``fit_center``.
         shrinkage: as in ``fit_wishart``.
     """
 

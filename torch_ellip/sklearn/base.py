@@ -35,7 +35,9 @@ class StackEstimator(BaseEstimator):
         check_is_fitted(self)
         X = self._on_device(X)
         device = X.device if isinstance(X, Tensor) else "cpu"
-        values = (getattr(self, f"{name}_") for name in kind._fields)
+        # A field that format 1 lacks has the default that gives that format's outputs.
+        stored = {f"{name}_": x for name, x in kind._field_defaults.items()} | vars(self)
+        values = (stored[f"{name}_"] for name in kind._fields)
         return kind(
             *(torch.tensor(x, device=device) if hasattr(x, "shape") else x for x in values)
         ), X

@@ -34,6 +34,9 @@ def _family(family: Any, assume_centered: bool) -> Family | None:
 class Covariances(TransformerMixin, StackEstimator):
     """Trials ``(N, channels, times)`` to covariances ``(N, channels, channels)``, in one fit.
 
+    A channel that holds one value most of the time takes no part in choosing the weights, so it
+    keeps its variance. A trial that has no robust estimate otherwise gets its sample covariance.
+
     Args:
         family: any family, or "compound" for the compound Gaussian; by default ``Huber()``.
             ``Gaussian()`` gives pyriemann's sample covariance. Results are in the data's units.

@@ -121,6 +121,7 @@ class Samples(Population):
     event_dims: int
     block_factor = 1
     has_location = False
+    has_kernel = True
     # A known location, subtracted as the samples are read.
     centre: Tensor | None = None
     # Attributes with one row per problem.

@@ -20,7 +20,7 @@ from ...linalg.basics import (
 from ...linalg.defects import rounding_tolerance
 from ...linalg.factor import cholesky
 from ...linalg.rows import combine_rows, dot_rows
-from .base import Frame, Samples, inverse_or_zero, joined, total
+from .base import Frame, Samples, View, inverse_or_zero, joined, total
 from .matrix_checks import matrix_defects
 
 
@@ -73,7 +73,7 @@ class MatrixSamples(Samples):
     def squared_norms(self, frame: Frame) -> Tensor:
         return joined((real_entries(block).square().sum(-1) for block in self.blocks()), self.count)
 
-    def view(self, frame: Frame, shrinkage: Tensor | None = None) -> "MatrixView":
+    def view(self, frame: Frame, shrinkage: Tensor | None = None) -> View:
         precision = _shrunk(frame.whitener.mH.bmm(frame.whitener), shrinkage)
         entries = real_entries(precision if self.c == 1 else 2 * precision).unsqueeze(1)
         forms = joined((dot_rows(entries, real_entries(x)) for x in self.blocks()), self.count)

@@ -133,9 +133,14 @@ def find_values(d: Grid, e: Grid, size: int) -> None:
             inverse, ratio, rare = 1.0 / r, r / p, where(live, c * b, shifted * shifted)
             new = (p * inverse) * shifted - (b * inverse) * gamma
             e[i + 1], d[i + 1] = s * r, where(live, gamma + (alpha - new), held)
-            c, s = where(live, p * inverse, 1.0), where(live, b * inverse, 0.0)
-            p = where(live & (p > tiny), new * ratio * new, rare)
-            gamma, held = where(live, new, shifted), where(live, shift + new, alpha)
+            # A p too small to divide by counts as 0, and so must all that follows from it.
+            usual = live & (p > tiny)
+            c, s = where(usual, p * inverse, where(live, 0.0, 1.0)), where(live, b * inverse, 0.0)
+            p, gamma = (
+                where(usual, new * ratio * new, rare),
+                where(usual, new, where(live, 0.0, shifted)),
+            )
+            held = where(live, shift + new, alpha)
         d[first], e[first] = held, s * p
     _spoil_unfinished(d, e, first, last)
 

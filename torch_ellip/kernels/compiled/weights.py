@@ -3,7 +3,7 @@
 import math
 
 from .. import formulas
-from ..formulas import GAUSSIAN, HUBER, KOTZ, STUDENT, TYLER
+from ..formulas import BETA_PRIME, GAUSSIAN, HUBER, KOTZ, STUDENT, TYLER
 from ..records import FREE, MASS, POWER, PULL_MASS, PULL_SQUARE, STEP, Job, Work
 from .algebra import dot, log_diagonal
 from .lanes import Lanes, at_least, at_most, inline, jit, some, splat, where
@@ -13,6 +13,7 @@ from .transfer import over_samples, share_of
 
 student, kotz, textured = jit(formulas.student), jit(formulas.kotz), jit(formulas.textured)
 huber, huber_location = jit(formulas.huber), jit(formulas.huber_location)
+beta_prime = jit(formulas.beta_prime)
 tyler, tyler_location = jit(formulas.tyler), jit(formulas.tyler_location)
 
 _SPACING = 0.01
@@ -34,6 +35,8 @@ def weight(job: Job, work: Work, q: Lanes) -> Lanes:
         return huber(q, work.d, work.first, work.second)
     if kind == KOTZ:
         return kotz(q, work.d, work.first, work.second, work.third)
+    if kind == BETA_PRIME:
+        return beta_prime(q, work.d, work.first, work.second)
     return splat(1.0) if kind == GAUSSIAN else textured(q, work.d, work.first)
 
 

@@ -7,11 +7,10 @@ from typing import Any, NamedTuple, TypeVar, cast
 import torch
 from torch import Tensor
 from torch.autograd.forward_ad import unpack_dual
-from torch.utils._python_dispatch import is_in_torch_dispatch_mode
 
 from ..._arrays import without_autocast
 from ...errors import InputError
-from ..basics import can_branch, can_compile
+from ..basics import can_compile, is_observed
 from ..symbols import Symbol
 from .plans import Layout, Plan, make_plan
 
@@ -40,9 +39,7 @@ def _has_memory(x: Tensor) -> bool:
 
 
 def _is_unobserved(x: Tensor) -> bool:
-    """Whatever records torch's operations would miss a kernel's."""
-    eager = can_branch(x) and not (is_in_torch_dispatch_mode() or torch.jit.is_tracing())
-    return eager and can_compile(x.device)
+    return not is_observed() and can_compile(x.device)
 
 
 def _as_tuple(results: Any) -> tuple[Tensor, ...]:

@@ -13,6 +13,7 @@ from ..linalg.basics import diagonal, identity_like, trace
 from ..linalg.factor import unwhiten
 from ..solver.collective import Ranks
 from .any_rank import ESCALATION, channel_scales, least_shrinkage, outer
+from .center import center_request, solve_center
 from .fields import Fields
 from .shrinkage import with_chosen_shrinkage
 from .wishart import wishart_request
@@ -21,11 +22,10 @@ from .wishart import wishart_request
 class Center(NamedTuple):
     """The robust centre of sample covariances, at their scale.
 
-    ``whitener`` is in double precision and carries the gradient; ``value`` has none. ``empty``
-    flags the sets that are all zero, whose centre means nothing, and is None if there are none.
+    ``whitener`` is in double precision. ``empty`` flags the sets that are all zero, whose centre
+    means nothing, and is None if there are none.
     """
 
-    value: Tensor
     whitener: Tensor
     empty: Tensor | None
 
@@ -34,12 +34,15 @@ class Center(NamedTuple):
 def robust_center(
     matrices: Tensor,
     n: float,
-    family: DensityGenerator,
+    family: DensityGenerator | None,
     weights: Any = None,
     shrinkage: Any = 0.0,
     process_group: Any = None,
 ) -> Center:
-    """The centre of each set ``(..., K, p, p)``. Zero matrices take no part."""
+    """The centre of each set ``(..., K, p, p)``. Zero matrices take no part.
+
+    With no family it is that of ``fit_center``.
+    """
     present, empty, ranks = trace(matrices.detach()) != 0, None, Ranks(process_group)
     if process_group is not None or not (present.numel() and present.all()):
         if (flags := ranks.sum(present.sum(-1)) == 0).any():
@@ -49,19 +52,25 @@ def robust_center(
             weights = as_weights(weights, "weights", present.shape[-1], present.device)
         weights = present if weights is None else weights * present
 
-    def attempt(data: Tensor, on_failure: str, amount: Any) -> tuple[Tensor, Tensor, Tensor]:
-        """The centre, its whitener, and where the fit failed."""
-        request = wishart_request("input", data, n, family, sample_weight=weights, shrinkage=amount)
+    def attempt(data: Tensor, on_failure: str, amount: Any) -> tuple[Tensor, Tensor]:
+        """The whitener, and where the fit failed."""
+        given = {"sample_weight": weights, "shrinkage": amount}
         options = {"trusted": True, "exact": True, "lean": True, "process_group": process_group}
-        batch = with_chosen_shrinkage(as_batch(request, Settings(on_failure=on_failure, **options)))
+        settings = Settings(on_failure=on_failure, **options)
+        if family is None:
+            batch, solution, scaled = solve_center(center_request("input", data, **given), settings)
+            shaped = Fields(batch, solution).shaped
+            return shaped(scaled.whitener), shaped(solution.verdicts != 0)
+        batch = with_chosen_shrinkage(
+            as_batch(wishart_request("input", data, n, family, **given), settings)
+        )
         solution = fit(batch)
-        shaped, values = Fields(batch, solution).shaped, solution.values
-        center, whitener = shaped(values.scatter), shaped(values.whitener)
-        return center * n, whitener * n**-0.5, shaped(solution.verdicts != 0)
+        shaped = Fields(batch, solution).shaped
+        return shaped(solution.values.whitener) * n**-0.5, shaped(solution.verdicts != 0)
 
-    center, whitener, failed = attempt(matrices, "mask", shrinkage)
+    whitener, failed = attempt(matrices, "mask", shrinkage)
     if not failed.any():
-        return Center(center, whitener, empty)
+        return Center(whitener, empty)
 
     fixed = matrices.detach()
     shapes = ranks.sum((diagonal(fixed) / trace(fixed).unsqueeze(-1)).nan_to_num(0, 0, 0).sum(-2))
@@ -70,16 +79,16 @@ def robust_center(
     for factor in ESCALATION:
         amount = least_shrinkage(failed, amount, matrices, factor)
         on_failure = "raise" if factor == ESCALATION[-1] else "mask"
-        center, whitener, failed = attempt(standard, on_failure, amount)
+        whitener, failed = attempt(standard, on_failure, amount)
         if not failed.any():
             break
-    return Center(center * outer(scales), whitener / scales.unsqueeze(-2), empty)
+    return Center(whitener / scales.unsqueeze(-2), empty)
 
 
 def pooled_center(
-    matrices: Tensor, n: float, family: DensityGenerator, weights: Any, shrinkage: Any
+    matrices: Tensor, n: float, family: DensityGenerator | None, weights: Any, shrinkage: Any
 ) -> Tensor:
     """The differentiable ``robust_center``, which is 0 for a set that is all zero."""
-    _, whitener, empty = robust_center(matrices, n, family, weights, shrinkage)
+    whitener, empty = robust_center(matrices, n, family, weights, shrinkage)
     center = unwhiten(whitener).to(matrices.dtype)
     return center if empty is None else center.masked_fill(empty[..., None, None], 0)

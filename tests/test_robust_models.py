@@ -1,0 +1,168 @@
+"""The classifier and the mixture, by default, under each kind of harm."""
+
+import numpy as np
+import pytest
+import real_data as splits_of
+import torch
+from pyriemann.classification import MDM
+from sklearn.metrics import adjusted_rand_score
+from support import DATA, F64, array, assert_close, matrices, real_data, spd, sym, with_harm
+
+import torch_ellip as te
+from torch_ellip.models import expectation, validation
+from torch_ellip.sklearn import Covariances, WishartDiscriminantAnalysis, WishartMixture
+
+pytestmark = pytest.mark.host
+
+
+def drawn(centers, counts, n):
+    parts = [
+        matrices(k, len(x), n=n, nu=1e12, center=x, dtype=x.dtype) / n
+        for x, k in zip(centers, counts)
+    ]
+    return torch.cat(parts), np.arange(len(parts)).repeat(counts)
+
+
+def near(p, distance, dtype=F64):
+    noise = sym(torch.randn(p, p, dtype=dtype))
+    return te.linalg.expm(noise * distance / noise.norm())
+
+
+@pytest.mark.parametrize("harm", ["loud", "quiet", "source", "dead"])
+@pytest.mark.parametrize("share", [0.014, 0.1])
+@pytest.mark.parametrize("differ", ["in power", "in shape"])
+def test_artefacts_in_one_class_cost_little(differ, share, harm, dtype):
+    identity = torch.eye(8, dtype=dtype)
+    centers = identity, 1.13 * identity if differ == "in power" else near(8, 0.5, dtype)
+    (X, y), test = drawn(centers, [72, 72], 50), drawn(centers, [1000, 1000], 50)
+    clean = WishartDiscriminantAnalysis().fit(X, y).score(*test)
+    X[:72] = with_harm(X[:72], harm, share, 100.0)
+    assert WishartDiscriminantAnalysis().fit(X, y).score(*test) > clean - 0.03 > 0.72
+
+
+@pytest.mark.parametrize("harm", ["loud", "quiet", "source", "dead"])
+def test_artefacts_in_the_test_data_leave_it_right_and_calibrated(harm, dtype):
+    centers = [near(10, 0.6, dtype) for _ in range(3)]
+    (X, y), (test, truth) = drawn(centers, [60] * 3, 40), drawn(centers, [500] * 3, 40)
+    model = WishartDiscriminantAnalysis().fit(X, y)
+    odds = model.predict_proba(with_harm(test, harm, 1.0))
+    accuracy = (odds.argmax(1) == truth).mean()
+    assert accuracy > model.score(test, truth) - 0.08 and odds.max(1).mean() < accuracy + 0.06
+
+
+def emg_splits():
+    real_data("myo_emg.npz").close()
+    return [(X, y, test[::3], truth[::3]) for X, y, test, truth in splits_of.emg_splits(DATA)]
+
+
+def ssvep_splits():
+    real_data("ssvep/subject01.npz").close()
+    return splits_of.ssvep_splits(DATA)
+
+
+@pytest.mark.parametrize("splits", [ssvep_splits, emg_splits])
+def test_on_real_recordings_it_keeps_up_with_mdm_under_each_harm(splits):
+    scores = []
+    for X, y, test, truth in splits():
+        test = torch.from_numpy(test).double()
+        noisy = test.clone()
+        noisy[:, 2, 2] += 0.3 * test.diagonal(0, 1, 2).sum(-1)
+        dead = with_harm(test, "dead", 1.0) + 1e-6 * test
+        tests = test, noisy, dead, *(with_harm(test, "source", 1.0, size) for size in (0.1, 3))
+        models = WishartDiscriminantAnalysis().fit(X, y), MDM().fit(X, y)
+        scores.append([[model.score(array(x), truth) for x in tests] for model in models])
+    ours, theirs = np.mean(scores, 0)
+    assert (ours > theirs - 0.015).all() and ours[0] >= 0.73
+
+
+@pytest.mark.parametrize(("p", "n"), [(4, 20), (22, 100)])
+def test_a_small_class_is_recalled_as_well_as_a_large_one(p, n):
+    recalls = []
+    for _ in range(20):
+        centers = torch.eye(p, dtype=F64), near(p, 5 / n**0.5)
+        model = WishartDiscriminantAnalysis(priors=[1, 1]).fit(*drawn(centers, [200, 10], n))
+        test, truth = drawn(centers, [300, 300], n)
+        recalls.append((model.predict(test) == truth).reshape(2, -1).mean(1))
+    assert np.ptp(np.mean(recalls, 0)) < 0.1 and np.ptp(recalls, axis=1).mean() < 0.2
+
+
+@pytest.mark.parametrize("count", [1, 2, 3])
+def test_it_matches_mdm_from_one_matrix_a_class(count):
+    scores, rng = [], np.random.default_rng(0)
+    for X, y, test, truth in emg_splits():
+        for _ in range(4):
+            rows = np.concatenate(
+                [rng.choice(np.flatnonzero(y == k), count, False) for k in np.unique(y)]
+            )
+            models = WishartDiscriminantAnalysis(), MDM()
+            scores.append([model.fit(X[rows], y[rows]).score(test, truth) for model in models])
+    assert np.diff(np.mean(scores, 0)) < 0.015
+
+
+def test_singular_matrices_are_classified_nearly_as_by_the_true_law(dtype):
+    centers = torch.eye(8, dtype=dtype), near(8, 1.5, dtype)
+    train, test = drawn(centers, [100, 100], 5), drawn(centers, [1000, 1000], 5)
+    exact = WishartDiscriminantAnalysis(5, te.Gaussian()).fit(*train).score(*test)
+    assert WishartDiscriminantAnalysis().fit(*train).score(*test) > exact - 0.04
+
+
+def test_unequal_classes_are_not_padded_to_the_largest():
+    counts = torch.tensor([3000, *[2] * 100, *[40] * 10, 1])
+    labels = torch.arange(len(counts)).repeat_interleave(counts)[torch.randperm(int(counts.sum()))]
+    classes, seen = validation.Classes.of(labels, counts), []
+
+    def fit(members, weights):
+        seen.append(members.numel())
+        return ((labels[members] * weights).sum(-1) / weights.sum(-1))[..., None, None]
+
+    assert_close(classes.centers(fit, torch.ones(len(labels))).flatten(), range(len(counts)), 1e-6)
+    assert sum(seen) < 2 * len(labels) and len(classes.held_out(8)) < 500
+
+
+def one_quiet():
+    X, y = drawn([torch.eye(8, dtype=F64) * size for size in (1, 1.5)], [100, 100], 100)
+    return torch.cat([X[:1] * 1e-4, X[1:]]), y
+
+
+CLUSTERS = {
+    "one quiet matrix": one_quiet,
+    "30 beside 5,000": lambda: drawn([torch.eye(4, dtype=F64), near(4, 2.5)], [5000, 30], 50),
+    "30 beside 50,000": lambda: drawn([torch.eye(3, dtype=F64), near(3, 2.5)], [50_000, 30], 100),
+    "20 equal clusters": lambda: drawn([near(4, 1.5) for _ in range(20)], [40] * 20, 200),
+    "copies": lambda: (spd(2, 3, condition=1.2).repeat_interleave(20, 0), np.arange(40) // 20),
+}
+
+
+@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize("make", CLUSTERS.values(), ids=CLUSTERS)
+def test_the_mixture_finds_hard_clusters(make, seed):
+    X, y = make()
+    assert (
+        adjusted_rand_score(y, WishartMixture(y.max() + 1, random_state=seed).fit_predict(X)) > 0.95
+    )
+
+
+def test_the_mixtures_answer_does_not_depend_on_its_blocks(monkeypatch):
+    X, _ = drawn([near(3, 2) for _ in range(4)], [50] * 4, 30)
+    expected = te.models.fit_mixture(X, 4, seed=0).centers
+    monkeypatch.setattr(expectation, "_PAIRS", 1)
+    assert_close(te.models.fit_mixture(X, 4, seed=0).centers, expected, 1e-8)
+
+
+@pytest.mark.parametrize("family", [None, te.Tyler(), te.StudentT(), "compound"], ids=str)
+@pytest.mark.parametrize("zeros", [0.8, 0.9, 0.95, 0.99])
+@pytest.mark.parametrize("offset", [0, 7])
+def test_a_channel_that_is_mostly_flat_keeps_its_variance(zeros, offset, family):
+    X = np.random.default_rng(0).standard_normal((3, 8, 1000))
+    X[1, 2, : round(1000 * zeros)] = 0
+    expected = X[1].var(-1)
+    X[1, 0, :5] = 1e4
+    found = Covariances(family).transform(X + offset)
+    assert np.abs(np.log(found[1].diagonal() / expected)).max() < np.log(4)
+    assert_close(found[0], Covariances(family).transform(X[:1])[0], 1e-6)
+
+
+def test_channels_that_mostly_agree_keep_their_difference():
+    X = np.random.default_rng(0).standard_normal((2, 4, 1000))
+    X[1, 1, :950] = X[1, 0, :950]
+    assert_close(np.linalg.eigvalsh(Covariances().transform(X)[1])[0], 0.05, 0.5)

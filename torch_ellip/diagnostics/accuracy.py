@@ -1,0 +1,93 @@
+"""How close a Wishart fit is to the true centre."""
+
+import dataclasses
+import math
+from typing import Any, NamedTuple
+
+import scipy.special
+import torch
+from torch import Tensor
+
+from .._arrays import (
+    as_companion,
+    double_dtype,
+)
+from ..errors import InputError, require_choice
+from ..estimators import WishartFit
+from ..linalg.basics import (
+    field_size,
+    hermitian_dimension,
+    real_entries,
+    trace,
+    traceless,
+)
+from ..linalg.defects import factorize
+from ..linalg.factor import whitener
+from ..linalg.functions import matrix_function
+from ..linalg.spectra import Log
+from ..manifolds.wishart import relative_fisher_weights
+from .common import chi2_survival, family_of
+
+
+def _information(fit: WishartFit) -> tuple[Tensor, Tensor]:
+    """The weights of the traceless and trace parts in the Fisher metric of the whole set."""
+    c, p, n = field_size(fit.center), fit.center.shape[-1], fit.n.double()
+    shape, scale = (c * n / 2 * w for w in relative_fisher_weights(family_of(fit), c * n * p))
+    if fit.shrinkage.any():
+        raise InputError("A shrunk centre is biased, so this does not hold. Fit without shrinkage.")
+    if fit.scale_variance is not None:
+        scale = 1 / (p * fit.scale_variance.double())
+    return fit.count * shape, fit.count * scale
+
+
+def cramer_rao_bound(fit: WishartFit, metric: str = "fisher") -> Tensor:
+    """The least mean squared distance from an unbiased centre to the true one, for many matrices.
+
+    ``metric`` is "fisher", that of ``EllipticalWishartManifold``, or "affine", that of
+    ``PositiveDefinite``. Estimated parameters raise the bound.
+    """
+    require_choice("metric", metric, ("fisher", "affine"))
+    shape, scale = _information(fit)
+    if metric == "fisher":
+        own_shape, own_scale = _information(dataclasses.replace(fit, scale_variance=None))
+        shape, scale = fit.count * shape / own_shape, fit.count * scale / own_scale
+    return (hermitian_dimension(fit.center) - 1) / shape + 1 / scale
+
+
+class ConfidenceRegion(NamedTuple):
+    """The centres whose ``statistic`` about ``fit.center`` is at most ``threshold``.
+
+    With known parameters the statistic is K times the squared Fisher distance.
+    """
+
+    fit: WishartFit
+    threshold: float
+
+    def statistic(self, center: Any) -> Tensor:
+        fitted = self.fit.center.to(double_dtype(self.fit.center.dtype))
+        factor = factorize(
+            as_companion(center, "center", fitted.dtype, fitted.device), "center", True
+        )
+        relative = whitener(fitted) @ factor
+        masked = fitted.isnan()[..., :1, :1]
+        relative = torch.where(masked, factor, relative)
+        logarithm = matrix_function(relative @ relative.mH, Log()).masked_fill(masked, math.nan)
+        shape, scale = _information(self.fit)
+        spread = real_entries(traceless(logarithm)).square().sum(-1)
+        return shape * spread + scale * trace(logarithm).square() / fitted.shape[-1]
+
+    def contains(self, center: Any) -> Tensor:
+        return self.statistic(center) <= self.threshold
+
+    def p_value(self, center: Any) -> Tensor:
+        return chi2_survival(self.statistic(center), hermitian_dimension(self.fit.center))
+
+
+def confidence_region(fit: WishartFit, level: float = 0.95) -> ConfidenceRegion:
+    """The region that holds the true centre with probability ``level``, for many matrices."""
+    if not 0 < level < 1:
+        raise InputError(f"level must lie strictly between 0 and 1; got {level}.")
+    _information(fit)
+    return ConfidenceRegion(
+        fit, float(scipy.special.chdtri(hermitian_dimension(fit.center), 1 - level))
+    )

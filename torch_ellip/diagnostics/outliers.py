@@ -1,0 +1,156 @@
+"""How unusual each matrix is, in its size and in its shape."""
+
+import math
+from typing import Any
+
+import scipy.special
+import torch
+from torch import Tensor
+
+from ..errors import InputError
+from ..estimators import CenterFit, WishartFit
+from ..linalg.basics import (
+    field_size,
+)
+from .common import checked_matrices, family_of
+from .misfits import (
+    excess_of_new,
+    fitted_misfit,
+    misfit_cumulant,
+    misfit_survival,
+    misfits,
+    solve_degrees,
+    trace_inflation,
+)
+
+# A Gaussian's standard deviation over its median absolute deviation.
+_DEVIATION = 1.4826
+# The share of the samples that a median absolute deviation is worth.
+_EFFICIENCY = 0.37
+
+
+def _has_shape(n: Tensor, p: int) -> Tensor:
+    return (n > p - 1) & (p > 1)
+
+
+@torch.no_grad()
+def tail_probabilities(S: Any, fit: WishartFit) -> tuple[Tensor, Tensor]:
+    """For each matrix ``(..., K)``, the chance of a larger size, and of a shape farther from Σ's.
+
+    Under the fitted law, taken as exact, the two are independent and uniform. The second is NaN
+    where matrices have no shape to judge: p = 1, or n ≤ p − 1. Both are NaN for a masked problem.
+    """
+    family = family_of(fit)
+    S = checked_matrices(S, fit)
+    (q, misfit), c, p, n = misfits(S, fit), field_size(S), S.shape[-1], fit.n.double()
+    size = family.law(c * n * p).survival(q.clamp_min(0))
+    shape = misfit_survival(misfit, *(misfit_cumulant(k, n, p, c) for k in range(3)))
+    return size.movedim(0, -1), shape.masked_fill(~_has_shape(n, p), math.nan).movedim(0, -1)
+
+
+def _widened(tail: Tensor, count: Tensor, freedom: Tensor | None) -> Tensor:
+    """A tail probability, given a location from ``count`` samples and a spread of ``freedom``."""
+    z = torch.special.ndtri(tail) * (1 + 1 / count).rsqrt()
+    if freedom is None:
+        return torch.special.ndtr(z)
+    value = scipy.special.stdtr(freedom.clamp_min(1).numpy(force=True), z.numpy(force=True))
+    # A sample's spread is no guide that far out, where the law's own tail must decide.
+    return torch.minimum(torch.as_tensor(value, device=z.device), tail.sqrt())
+
+
+def _new_cumulants(n: Tensor, count: Tensor, p: int, c: int) -> list[Tensor]:
+    """Of a new matrix's misfit, about a centre of ``count`` matrices."""
+    total = (n * count).clamp_min(p + 1)
+    first, second, third = (misfit_cumulant(k, n, p, c) for k in range(3))
+    growth = 1 + (excess := excess_of_new(total, p, c)) / first
+    return [first + excess, second * growth**2, third * growth**3]
+
+
+def _true_degrees(fitted_mean: Tensor, count: Tensor, p: int, c: int) -> Tensor:
+    """The n of matrices with this mean misfit about a centre that was fitted to them."""
+    count = count.clamp_min(1.01)
+    return solve_degrees(lambda n: fitted_misfit(n, count, p, c), fitted_mean, p)
+
+
+def _under_a_law(q: Tensor, misfit: Tensor, fit: WishartFit) -> tuple[Tensor, Tensor]:
+    c, p, n, count = (
+        field_size(fit.center),
+        fit.center.shape[-1],
+        fit.n.double(),
+        fit.count.double(),
+    )
+    size = family_of(fit).law(c * n * p).survival(q.clamp_min(0) / trace_inflation(n * count, p, c))
+    estimates_tails = bool(set(fit.estimated) - {"n"})
+    size = 2 * _widened(
+        torch.minimum(size, 1 - size), count, count / 2 if estimates_tails else None
+    )
+    if "n" in fit.estimated:
+        n = _true_degrees(misfit_cumulant(0, n, p, c), count, p, c)
+    shape = misfit_survival(misfit, *_new_cumulants(n, count, p, c))
+    if "n" in fit.estimated:
+        shape = _widened(shape, count, None)
+    return size, shape.masked_fill(~_has_shape(n, p), math.nan)
+
+
+def _middle_and_spread(values: Tensor, shares: Tensor) -> tuple[Tensor, Tensor]:
+    def median(x: Tensor) -> Tensor:
+        ordered, order = x.masked_fill(shares == 0, math.inf).sort(-1)
+        reached = shares.gather(-1, order).cumsum(-1) / shares.sum(-1, keepdim=True)
+        places = torch.stack([(reached < 0.5 + x).sum(-1) for x in (-1e-9, 1e-9)], -1)
+        return ordered.gather(-1, places.clamp_max(x.shape[-1] - 1)).mean(-1)
+
+    middle = median(values)
+    return middle, _DEVIATION * median((values - middle.unsqueeze(-1)).abs())
+
+
+def _about_a_center(q: Tensor, misfit: Tensor, fit: CenterFit) -> tuple[Tensor, Tensor]:
+    """Against the fitted matrices, by laws that match their medians and spreads."""
+    c, p, count = field_size(fit.center), fit.center.shape[-1], fit.count.double()
+    middle, spread = _middle_and_spread(fit._misfits, fit._shares)
+    # A median lies below the mean by a sixth of the third cumulant over the second.
+    n = _true_degrees(middle, count, p, c)
+    n = _true_degrees(
+        middle + misfit_cumulant(2, n, p, c) / (6 * misfit_cumulant(1, n, p, c)), count, p, c
+    )
+    first, second, third = _new_cumulants(n, count, p, c)
+    stretch = (spread.square() / misfit_cumulant(1, n, p, c)).clamp_min(1)
+    shape = _widened(
+        misfit_survival(misfit, first, second * stretch, third * stretch**2), count / 2, count
+    )
+    has_shape = middle.isfinite() & (middle > 0) & (p > 1)
+
+    # Singular matrices have about their rank for n, which is at most p.
+    n = torch.where(has_shape, n, p)
+    level, spread = _middle_and_spread(fit.sizes.double().log(), fit._shares)
+    plain = (c * n * p / 2).polygamma(1) * has_shape
+    variance = torch.maximum(spread.square(), plain).clamp_min(1e-12)
+    # The law of log sizes is normal if they vary as a Wishart's do, and logistic if far more.
+    tails = (1 - plain / variance).clamp_min(1e-3).reciprocal()
+    gap = ((q / (c * p) / trace_inflation(n * count, p, c)).log() - level).abs()
+    arguments = tails.numpy(force=True), tails.numpy(force=True)
+    quartile = torch.as_tensor(scipy.special.betaincinv(*arguments, 0.75), device=q.device).logit()
+    beyond = (-gap * _DEVIATION * quartile * variance.rsqrt()).sigmoid()
+    size = torch.as_tensor(
+        scipy.special.betainc(*arguments, beyond.numpy(force=True)), device=q.device
+    )
+    return 2 * _widened(size, count / 2, _EFFICIENCY * count), shape.masked_fill(
+        ~has_shape, math.nan
+    )
+
+
+@torch.no_grad()
+def outlier_p_values(S: Any, fit: WishartFit | CenterFit) -> Tensor:
+    """A p-value for each matrix ``(..., K)``: small if it is too large, too small or misshapen.
+
+    They allow for the error in the fit, so they hold their level for new matrices, and are
+    conservative for those that were fitted. A ``fit_center`` result has no law, so matrices are
+    judged against the medians and spreads of those that it was fitted to.
+    """
+    if not isinstance(fit, WishartFit | CenterFit):
+        raise InputError(f"fit must come from fit_center or fit_wishart; got {type(fit).__name__}.")
+    found = misfits(checked_matrices(S, fit), fit)
+    size, shape = (
+        _about_a_center(*found, fit) if isinstance(fit, CenterFit) else _under_a_law(*found, fit)
+    )
+    least = torch.minimum(size, shape)
+    return torch.where(shape.isnan(), size, least * (2 - least)).movedim(0, -1)

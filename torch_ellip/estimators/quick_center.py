@@ -1,0 +1,65 @@
+"""The centre of ``fit_center`` in a few plain steps, for a layer that needs it at every batch.
+
+The steps are differentiated as they are, so the gradient is exact though the centre is not.
+"""
+
+import math
+
+import torch
+from torch import Tensor
+
+from ..fitting.samples.saturated import odds, terms
+from ..linalg.basics import field_size, frobenius_inner, hermitian, identity_like, product, trace
+from ..linalg.defects import condition, singular_condition
+from ..linalg.factor import cholesky, invert_lower, whitener
+from ..linalg.fusion import fused
+from ..solver.collective import Ranks
+from .sizes import typical_size
+
+# A step whose log eigenvalues have this root mean square leaves about a quarter of it.
+_SETTLED = 0.02
+_MOST_STEPS = 8
+
+
+@fused(2, 0)
+def _over_trace(x: Tensor, share: Tensor) -> Tensor:
+    return x / (trace(x) / share)[..., None, None]
+
+
+@fused(2)
+def _start(mean: Tensor) -> Tensor:
+    """NaN for a mean that is close to singular."""
+    factor = cholesky(hermitian(mean))
+    inverse = invert_lower(factor)
+    sound = (
+        condition(factor.detach(), inverse.detach())
+        < singular_condition(mean.dtype, mean.shape[-1]) / 8
+    )
+    return inverse.masked_fill(~sound[..., None, None], torch.nan)
+
+
+@fused(2, 2, 0)
+def _step(frame: Tensor, resolvents: Tensor, weights: Tensor) -> tuple[Tensor, Tensor]:
+    """The next whitener, which keeps the sizes, and the step's length."""
+    target, p = odds(resolvents, weights), frame.shape[-1]
+    target = target * (p / trace(target))[..., None, None]
+    change = target.detach() - identity_like(target)
+    return product(whitener(target), frame), (frobenius_inner(change, change) / p).sqrt()
+
+
+def quick_whitener(matrices: Tensor, ranks: Ranks) -> Tensor | None:
+    """Of one set ``(K, p, p)``, in its precision. None if that set is hard: then use the engine."""
+    count = ranks.sum(matrices.real.new_full((), len(matrices)))
+    share = count.reciprocal().expand(len(matrices))
+    frame = _start(ranks.sum(_over_trace(matrices, share).sum(0)))
+    for _ in range(_MOST_STEPS):
+        found = terms(matrices, frame, share)
+        frame, length = _step(
+            frame, ranks.sum(found.resolvents.sum(0)), ranks.sum(found.weights.sum())
+        )
+        if (moved := float(length)) < _SETTLED:
+            fixed = matrices.shape[-1], field_size(matrices), ranks
+            return frame * typical_size(found.sizes, found.spreads, share, *fixed).rsqrt()
+        if math.isnan(moved):
+            break
+    return None
