@@ -175,3 +175,13 @@ def test_beta_prime_resists_both_sizes(factor):
     S = matrices(150, 6, n=50, nu=1e12)
     spoiled = torch.cat([S[:1] * factor, S[1:]])
     assert largest_log(S.mean(0) / 50, te.fit_wishart(spoiled, None, te.BetaPrime()).center) < 0.3
+
+
+def test_beta_prime_refuses_to_estimate_a_location():
+    X = torch.randn(200, 4, dtype=F64)
+    for family in (te.BetaPrime(), te.BetaPrime(1.5, 3)):
+        with pytest.raises(te.InputError, match="falls onto a sample"):
+            te.fit_elliptical(X, family)
+        assert te.fit_elliptical(X, family, 0).weights.max() < 1e3
+    student = te.fit_elliptical(X, te.StudentT(6))
+    assert_close(te.fit_elliptical(X, te.BetaPrime(2, 3)).location, student.location, 1e-6)

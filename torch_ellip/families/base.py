@@ -82,6 +82,9 @@ class Family:
         """This family made ready for data with c reals per entry, or an error if it cannot be."""
         return self
 
+    def check_joint_location(self, d: float) -> None:
+        """Raise if a location cannot be estimated together with the scatter."""
+
     def sampled_weights(self, d: float, device: torch.device) -> Tensor | None:
         """A few weights, which show what the family holds beyond its known ``parameters``."""
         if self.closed_form and self.parameter_names:

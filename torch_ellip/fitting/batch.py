@@ -184,6 +184,8 @@ def _convert(request: Request, settings: Settings, ranks: Ranks) -> Batch:
     if not batch.numel():
         settings = settings._replace(method="auto")  # geoopt cannot descend on an empty batch.
     location = request.location if isinstance(request.location, str) else "known"
+    if location == "joint":
+        family.check_joint_location(c * p)
     get = {key: _flattened(*column, batch) for key, column in columns.items()}.get
     parameters = tuple(map(get, family.parameter_names))
     given = get("sample_weight"), get("location"), get("init")
