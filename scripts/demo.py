@@ -52,9 +52,9 @@ def report(matrices, n, nu, means=False, truth=None):
     with np.printoptions(precision=3, threshold=64, edgeitems=3, linewidth=100):
         print(f"\ncentre\n{robust.center.numpy()}")
 
-    print("\nmost down-weighted (the typical size is 1)")
+    print("\nmost unusual (the typical size is 1)")
     p_values = te.diagnostics.outlier_p_values(S, robust)
-    for index in robust.sizes.argsort(descending=True)[:SHOWN]:
+    for index in p_values.argsort()[:SHOWN]:
         place = [int(i) for i in np.unravel_index(int(index), places)]
         print(f"  {place!s:12} size {robust.sizes[index]:.3g}, p = {p_values[index]:.2g}")
     print(

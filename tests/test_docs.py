@@ -69,7 +69,7 @@ def test_demo_finds_the_outlier_in_a_file(save, options, run_demo, tmp_path):
     S[3, 2] *= 1e4
     save(tmp_path / "data", S)
     output = run_demo(*tmp_path.iterdir(), *options)
-    assert "converged   1 of 1" in output and re.search(r"down-weighted.*\n +\[3, 2\]", output)
+    assert "converged   1 of 1" in output and re.search(r"most unusual.*\n +\[3, 2\]", output)
 
 
 @pytest.mark.parametrize("name", ["ssvep/subject01.npz", "polsar_sanfrancisco.npz"])
@@ -81,7 +81,7 @@ def test_demo_on_real_data(name, run_demo):
 
 @pytest.mark.parametrize(
     ("data", "message"),
-    [(np.ones((3, 3, 9)), "matrices last"), (np.full((4, 2, 2), np.nan), r"S\[0\] holds NaN")],
+    [(np.ones((3, 3, 9)), "matrices last"), (np.full((4, 2, 2), np.nan), r"C\[0\] holds NaN")],
 )
 def test_demo_explains_bad_input(data, message, run_demo, tmp_path):
     np.save(tmp_path / "data", data)

@@ -56,8 +56,8 @@ class BetaPrime(DensityGenerator):
     def check_joint_location(self, d: float) -> None:
         if self.a is None or torch.as_tensor(self.a < d / 2, device="cpu").any():
             raise InputError(
-                f"The density of {self} is infinite at the location, so an estimated one falls onto "
-                "a sample. Centre the data and take the location as known, or use StudentT."
+                f"The density of {self} is infinite at the location, so an estimated one falls "
+                "onto a sample. Centre the data and take the location as known, or use StudentT."
             )
 
     def law(self, d: Tensor) -> RadialLaw:
