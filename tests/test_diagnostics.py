@@ -2,7 +2,7 @@ import matplotlib
 import pytest
 import scipy.stats
 import torch
-from support import STUDENT, array, assert_close, matrices, spd, vectors, with_harm
+from support import STUDENT, array, assert_close, matrices, real_data, spd, vectors, with_harm
 
 import torch_ellip as te
 from torch_ellip import diagnostics
@@ -115,12 +115,21 @@ def test_outliers_among_the_fitted_matrices_do_not_hide(dtype):
     assert values[:20].max() < 1e-3 < values[20:].min()
 
 
+@pytest.mark.parametrize("n", [18, None])
+@pytest.mark.parametrize("label", range(1, 6))
+def test_the_default_change_test_holds_its_level_on_real_radar(label, n):
+    with real_data("polsar_sanfrancisco.npz") as data:
+        pixels = torch.as_tensor(data["T"][data["y"] == label])
+    first, second = pixels[torch.randint(len(pixels), (2, 1000, 20))]
+    assert (diagnostics.change_test(first, second, n).p_value < 0.01).double().mean() < 0.022
+
+
 @pytest.mark.parametrize("law", ["Wishart", "Student", "K"])
 @pytest.mark.parametrize(("count", "n", "given"), [(25, 1, 1), (9, 4, 4), (20, 10, None)])
 def test_the_default_change_test_holds_its_level_on_any_texture(count, n, given, law, dtype):
     first, second = textured((2, 2000, count), 3, n, dtype, law)
     values = diagnostics.change_test(first, second, given).p_value
-    assert 0.003 < (values < 0.01).double().mean() < 0.018
+    assert (values < 0.01).double().mean() < 0.018 and (values < 0.1).double().mean() > 0.03
     stretch = torch.tensor([1, 1, 4.0])
     for changed in (100 * second[:50], second[:50] * stretch * stretch[:, None]):
         assert diagnostics.change_test(first[:50], changed, given).p_value.median() < 0.01

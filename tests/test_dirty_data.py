@@ -141,6 +141,7 @@ def test_a_quiet_first_batch_does_not_fix_a_channels_unit(trials):
         torch.manual_seed(0)
         head = nn.WishartDiscriminant(6, 2)
         head(first)
+        head(x)  # One batch against one could be the bad one.
         outputs.append(head(x))
     assert_close(*outputs, 1e-5)
 

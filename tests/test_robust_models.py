@@ -106,6 +106,60 @@ def test_singular_matrices_are_classified_nearly_as_by_the_true_law(dtype):
     assert WishartDiscriminantAnalysis().fit(*train).score(*test) > exact - 0.04
 
 
+@pytest.mark.parametrize("p", [1, 2, 3, 4])
+def test_few_channels_leave_some_to_judge_by(p, dtype):
+    identity = torch.eye(p, dtype=dtype)
+    centers = identity, 3 * near(p, 0.5, dtype)
+    model = WishartDiscriminantAnalysis().fit(*drawn(centers, [300, 300], 40))
+    test, truth = drawn(centers, [1000, 1000], 40)
+    wild = torch.stack([near(p, 8.0, dtype) for _ in range(50)])
+    assert model.score(test, truth) > 0.95 and np.isfinite(model.predict_proba(wild)).all()
+
+
+def test_classes_of_copies_classify_new_matrices():
+    centers = torch.stack([spd(6), 3 * spd(6)])
+    model = WishartDiscriminantAnalysis().fit(centers.repeat(5, 1, 1), [0, 1] * 5)
+    assert model.score(*drawn(centers, [100, 100], 100)) > 0.95
+
+
+@pytest.mark.parametrize("gain", [0, 1e-3])
+@pytest.mark.parametrize("count", [8, 10, 15, 30])
+def test_a_channel_that_is_dead_in_many_training_trials(count, gain):
+    centers = [k * torch.eye(6, dtype=F64) for k in (1, 2)]
+    X, y = drawn(centers, [20, 20], 30)
+    rows = torch.cat([torch.arange(15), torch.arange(20, 35)])[:count]
+    X[rows, 0] *= gain
+    X[rows, :, 0] *= gain
+    assert WishartDiscriminantAnalysis().fit(X, y).score(*drawn(centers, [200, 200], 30)) > 0.97
+
+
+def test_a_channel_that_is_dead_in_a_whole_class_is_named():
+    X, y = drawn([spd(6)] * 3, [20] * 3, 30)
+    X[20:40, 4] = X[20:40, :, 4] = 0
+    with pytest.raises(te.InputError, match="Channel 4 is zero in every matrix of class number 1"):
+        WishartDiscriminantAnalysis().fit(X, y)
+
+
+@pytest.mark.parametrize("counts", [(5000, 30), (2, 1)])
+def test_a_distinct_rare_class_is_recalled_under_its_own_prior(counts):
+    centers = torch.eye(4, dtype=F64), torch.diag(torch.tensor([9, 1, 1, 1 / 9], dtype=F64))
+    # One pair can agree by chance, which makes every new matrix look noisy.
+    models = [WishartDiscriminantAnalysis().fit(*drawn(centers, counts, 40)) for _ in range(8)]
+    assert np.mean([x.score(*drawn(centers, [300, 300], 40)) for x in models]) > 0.97
+
+
+def test_matrices_of_rank_one_are_classified_nearly_as_by_the_true_law():
+    roots, labels = (
+        torch.stack([torch.eye(8, dtype=F64), 1.5 * near(8, 2.0)]),
+        torch.arange(2400) % 2,
+    )
+    x = roots[labels] @ torch.randn(2400, 8, 1, dtype=F64)
+    law = torch.distributions.MultivariateNormal(x.new_zeros(8), roots @ roots)
+    best = (law.log_prob(x.mT).argmax(-1) == labels)[400:].double().mean()
+    model = WishartDiscriminantAnalysis().fit((x @ x.mT)[:400], labels[:400])
+    assert model.score((x @ x.mT)[400:], labels[400:]) > best - 0.03
+
+
 def test_unequal_classes_are_not_padded_to_the_largest():
     counts = torch.tensor([3000, *[2] * 100, *[40] * 10, 1])
     labels = torch.arange(len(counts)).repeat_interleave(counts)[torch.randperm(int(counts.sum()))]
@@ -139,6 +193,13 @@ def test_the_mixture_finds_hard_clusters(make, seed):
     X, y = make()
     assert (
         adjusted_rand_score(y, WishartMixture(y.max() + 1, random_state=seed).fit_predict(X)) > 0.95
+    )
+
+
+def test_hard_clusters_include_a_small_one():
+    X, y = drawn([torch.eye(4, dtype=F64), near(4, 4.0)], [5000, 30], 40)
+    assert (
+        adjusted_rand_score(y, WishartMixture(2, hard=True, random_state=0).fit_predict(X)) > 0.95
     )
 
 

@@ -92,6 +92,16 @@ def test_batches_of_one_alone_still_set_the_centre():
     assert M.dist(layer.running_center, x.mean(0)) < 0.4
 
 
+def test_the_second_batch_alone_does_not_replace_a_unit():
+    layer, x = te.nn.WishartDiscriminant(4, 2), matrices(32, 4).float()
+    layer(x)
+    units = layer.scale.scales.clone()
+    layer(1e-6 * x)
+    assert torch.equal(layer.scale.scales, units)
+    layer(1e-6 * x)
+    torch.testing.assert_close(layer.scale.scales / units, torch.full_like(units, 1e-3))
+
+
 def test_a_momentum_of_one_takes_each_batch():
     layer, x = nn.WishartBatchNorm(3, momentum=1), matrices(20, 3, dtype=F32)
     layer(x)

@@ -1,5 +1,6 @@
 """Whether two sets of matrices share a centre."""
 
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -21,14 +22,18 @@ from ..fitting.batch import Request
 from ..fitting.samples import MatrixSamples
 from ..fitting.settings import Settings
 from ..linalg.basics import (
+    congruence,
     field_size,
+    hermitian,
     hermitian_dimension,
+    real_entries,
+    trace,
 )
+from ..linalg.factor import whitener
 from .common import TestResult, checked_matrices, chi2_survival, family_of, forms_and_logdet
-from .misfits import fitted_misfit, misfits, solve_degrees
 
-# Degrees of freedom at which the F law is χ².
-_KNOWN = 1e9
+# Shapes of unit trace whose squared differences sum to less differ by rounding.
+_NO_SPREAD = 1e-11
 
 
 def _sets(first: Any, second: Any) -> list[Tensor]:
@@ -46,26 +51,26 @@ def _shape_fit(S: Tensor, n: Parameter) -> WishartFit:
     return wishart_fit(Request(MatrixSamples, "S", S, Tyler(), n), Settings())
 
 
-def _degrees(sets: list[Tensor]) -> Tensor:
-    """The n at which the shapes would scatter as they do about their own sets' centres.
+def _dispersion_p_value(both: Tensor, count: int, common: WishartFit) -> Tensor:
+    """Box's F test that the whitened shapes of the first ``count`` have the others' mean.
 
-    About a common centre, a change would pass for a small n.
+    It reads their spread from the sets, so it needs no law. NaN if they have no spread.
     """
-    c, p, counts = field_size(sets[0]), sets[0].shape[-1], [x.shape[-3] for x in sets]
-    total: Any = 0
-    for S in sets:
-        fit = _shape_fit(S, float(p))
-        total = total + misfits(checked_matrices(S, fit), fit)[1].sum(0)
-    if p == 1 or not total.isfinite().all() or (total < 1e-9).any():
-        raise InputError(
-            "n cannot be estimated from matrices that are singular, or have one channel, or have "
-            "one shape in each set. Pass n."
-        )
-
-    def mean(n: Tensor) -> Any:
-        return sum(k * fitted_misfit(n, k, p, c) for k in counts)
-
-    return solve_degrees(mean, total, p)
+    shapes = hermitian(congruence(whitener(common.center.to(both.dtype)), both))
+    shapes = real_entries(shapes / trace(shapes)[..., None, None]).movedim(0, -2)
+    parts, within = shapes.tensor_split([count], -2), len(both) - 2
+    means = [x.mean(-2, keepdim=True) for x in parts]
+    residuals = torch.cat([x - mean for x, mean in zip(parts, means)], -2)
+    gram = residuals.mT @ residuals if within > shapes.shape[-1] else residuals @ residuals.mT
+    spread = trace(gram).masked_fill(trace(gram) < _NO_SPREAD, math.nan)
+    between = (means[0] - means[1]).square().sum((-2, -1)) * count * (1 - count / len(both))
+    # Huynh and Feldt's count of the directions in which the shapes vary.
+    seen = spread.square() / gram.square().sum((-2, -1))
+    freedom = ((within + 1) * seen - 2 + 1e-6) / (within - seen).clamp_min(1e-12)
+    freedom = freedom.clamp(1, hermitian_dimension(both) - 1)
+    arguments = freedom, freedom * within, between * within / spread
+    value = scipy.special.fdtrc(*(x.numpy(force=True) for x in arguments))
+    return torch.as_tensor(value, device=both.device)
 
 
 def _rank_statistic(sizes: Tensor, count: int) -> Tensor:
@@ -101,20 +106,21 @@ def _likelihood_ratio(
 
 
 def _for_any_texture(sets: list[Tensor], both: Tensor, n: Parameter | None) -> TestResult:
-    common, freedom = (
-        _shape_fit(both, _degrees(sets) if n is None else n),
-        hermitian_dimension(both) - 1,
-    )
-    sizes, _ = forms_and_logdet(checked_matrices(both, common), common)
-    found = [chi2_survival(_rank_statistic(sizes, sets[0].shape[-3]), 1)]
-    if freedom:
-        _, ratio = _likelihood_ratio(sets, common, _shape_fit, lambda q, d: -d / 2 * q.log())
-        # An estimated n makes the ratio an F statistic.
-        within = freedom * (len(sizes) - 2) if n is None else _KNOWN
-        value = scipy.special.fdtrc(freedom, within, ratio.clamp_min(0).numpy(force=True) / freedom)
-        found.append(torch.as_tensor(value, device=ratio.device))
-    statistic = -2 * torch.stack(found).clamp_min(1e-300).log().sum(0)
-    return TestResult(statistic, chi2_survival(statistic, 2 * len(found)))
+    common = _shape_fit(both, float(both.shape[-1]) if n is None else n)
+    both, count = checked_matrices(both, common), sets[0].shape[-3]
+    found = [chi2_survival(_rank_statistic(forms_and_logdet(both, common)[0], count), 1)]
+    if freedom := hermitian_dimension(both) - 1:
+        shape = _dispersion_p_value(both, count, common)
+        if n is not None:
+            _, ratio = _likelihood_ratio(sets, common, _shape_fit, lambda q, d: -d / 2 * q.log())
+            # Real shapes vary more than their n says, and a few shapes say little of how much.
+            shape = shape.fmax(chi2_survival(ratio, freedom))
+        elif shape.isnan().any():
+            raise InputError("n cannot be estimated from sets that each have one shape. Pass n.")
+        found.append(shape)
+    # Sizes and shapes depend on each other in real data, which Bonferroni's rule allows.
+    least = torch.stack(found).amin(0)
+    return TestResult(-2 * least.clamp_min(1e-300).log(), (len(found) * least).clamp_max(1))
 
 
 @torch.no_grad()
@@ -123,9 +129,10 @@ def change_test(
 ) -> TestResult:
     """Test that two sets ``(..., K, p, p)`` of sums of n outer products share a centre.
 
-    By default each matrix may have a texture of any law, if both sets have the same. The statistic
-    is Fisher's combination of a likelihood-ratio test of the shapes and a rank test of the sizes.
-    A change of size alone then needs about eight matrices in each set to show.
+    By default each matrix may have a texture of any law, if both sets have the same. The sizes get
+    a rank test. The shapes are tested against their spread within the sets, or a Wishart's if n is
+    given and that is larger. The statistic is −2·log of the smaller p-value. A change of size alone
+    needs about eight matrices in each set to show.
 
     With a ``family`` it is that family's likelihood ratio, which is more powerful if the family is
     right, and raises false alarms if its tails are too light. Unknown parameters are estimated.

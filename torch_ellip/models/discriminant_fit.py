@@ -8,7 +8,7 @@ from torch import Tensor
 
 from .._arrays import as_array, as_shares, as_tensor
 from ..errors import InputError
-from ..families import DensityGenerator
+from ..families import BetaPrime, DensityGenerator
 from ..families.base import above, require_density
 from ..linalg.basics import field_size, hermitian_dimension
 from ..manifolds.frechet import frechet_mean
@@ -25,6 +25,7 @@ from .spectral_scores import (
 from .subspace import (
     CENTER_TOLERANCE,
     Training,
+    has_dead_channel,
     prepare_training,
     trusted_center,
     trusted_fit,
@@ -75,6 +76,24 @@ def _centers(
         return trusted_fit(matrices, n, family, own, tol).center * n
 
     return classes.centers(fit, weights)
+
+
+def _without_artefacts(
+    training: Training, classes: Classes, filling: float
+) -> tuple[Training, Tensor]:
+    """The centres, and the shares that gave them: a gross artefact has next to none."""
+
+    def fit(flags: Tensor) -> tuple[Training, Tensor]:
+        share = torch.where(flags, _NEARLY_NOTHING * training.share, training.share)
+        centers = _centers(training, classes, share, None, None, CENTER_TOLERANCE)
+        return training._replace(share=share), centers
+
+    # A channel that dies partway through a recording is in too many trials for a centre to resist.
+    flags = has_dead_channel(training)
+    found = _, centers = fit(flags)
+    own = spectra(training.covariances, centers[classes.labels], centers, filling)
+    gross = holds_gross_artefact(own, found[0].share) & ~flags
+    return fit(flags | gross) if gross.any() else found
 
 
 class _Validation(NamedTuple):
@@ -179,6 +198,16 @@ def _classes(labels: Tensor, count: int, training: Training) -> Classes:
             "At least two classes are needed, each with a matrix of positive weight; "
             f"got counts {counts.tolist()}."
         )
+    if training.zeros is not None and training.rank == len(training.channels):
+        alive = counts.new_zeros(count, training.rank).index_add_(
+            0, labels, 1 - training.zeros.long()
+        )
+        if len(places := (alive == 0).nonzero()):
+            label, channel = int(places[0, 0]), int(training.channels[places[0, 1]])
+            raise InputError(
+                f"Channel {channel} is zero in every matrix of class number {label}, and not in "
+                "the other classes, so it alone would decide. Remove that channel from X."
+            )
     return Classes.of(labels, counts)
 
 
@@ -198,6 +227,7 @@ def fit_discriminant(
 
     By default the centres are those of ``fit_center``, and the scores leave out the directions in
     which a matrix holds an artefact. Both resist loud and quiet trials, sources and dead channels.
+    Matrices whose rank is below p/2 take ``BetaPrime()`` instead.
 
     Args:
         X: sample covariances ``(N, p, p)``, in any units and of any rank.
@@ -223,16 +253,15 @@ def fit_discriminant(
     masses = share.new_zeros(count).index_add_(0, classes.labels, share)
     priors = as_shares(masses if priors is None else priors, count, share.device, "priors")
 
-    if family is not None:
-        n, family = _with_family(training, classes, n, family)
-    centers = _centers(training, classes, share, n, family, CENTER_TOLERANCE)
-    filling = 0.0 if family is not None else _FILLING * (1 - training.rank / p)
+    if family is None and 2 * training.rank < p:
+        # Such a matrix has no majority of directions by which to tell an artefact.
+        family = BetaPrime()
     if family is None:
-        # The centres only bound an artefact's influence, and a gross one should have none.
-        own = spectra(training.covariances, centers[classes.labels], centers, filling)
-        if (gross := holds_gross_artefact(own, share)).any():
-            training = training._replace(share=torch.where(gross, _NEARLY_NOTHING * share, share))
-            centers = _centers(training, classes, training.share, n, None, CENTER_TOLERANCE)
+        filling = _FILLING * (1 - training.rank / p)
+        training, centers = _without_artefacts(training, classes, filling)
+    else:
+        filling, (n, family) = 0.0, _with_family(training, classes, n, family)
+        centers = _centers(training, classes, share, n, family, CENTER_TOLERANCE)
     fields: Any = X.shape[-1], training.channels, centers, n, family, priors, 1.0, 0.0
     model = Discriminant(*fields)._replace(filling=filling)
     if len(rows := classes.held_out(p)):

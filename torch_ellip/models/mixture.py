@@ -172,7 +172,8 @@ def fit_mixture(
     step = everyone.on(rows, training.share[rows])
     step, components = best_start(step, (n_init, n_components), generator, trims)
     step, components = _with_shared_parameters(training, rows, step, components, n, family)
-    step = step._replace(hard=hard)
+    # The search is soft: with equal proportions it would split a large cluster and miss a small.
+    step = step._replace(hard=False)
     everyone = step._replace(
         covariances=training.covariances, logdets=logdets, share=training.share
     )
@@ -191,6 +192,9 @@ def fit_mixture(
             break
 
     step = step._replace(covariances=training.covariances, logdets=logdets, share=training.share)
+    if hard:
+        equal = torch.zeros_like(components.log_proportions).log_softmax(-1)
+        step, components = step._replace(hard=True), components._replace(log_proportions=equal)
     outcome = step.run(components, max_iter)
     if not outcome.converged:
         raise ConvergenceError(

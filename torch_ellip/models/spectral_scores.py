@@ -107,7 +107,9 @@ def usual_of(logs: Tensor, share: Tensor, kappa: Tensor, dimension: int) -> Usua
     # A Wishart's size varies as each direction of its shape does, and no law's varies less.
     least = (2 * divergence / max(dimension, 1) / logs.shape[-1]).sqrt()
     tails = torch.minimum(_quantile(extremes, share, _NEARLY_ALL), middle[2:] + _REACH)
-    limits = torch.maximum(middle[2:] + _DEVIATIONS * spread[2:], tails)
+    # A handful of matrices can agree by chance, and two say nothing of the spread.
+    margins = _DEVIATIONS * torch.maximum(spread[2:], middle[2:] / max(len(share) - 2, 0.01))
+    limits = torch.maximum(middle[2:] + margins, tails)
     return Usual(kappa, divergence, middle[1], torch.maximum(spread[1], least), *limits)
 
 
@@ -125,7 +127,10 @@ def spectral_scores(logs: Tensor, usual: Usual, precision: Tensor) -> tuple[Tens
     """
     kappa, divergence, size, spread, above, below = (x[..., None, None] for x in usual)
     least, most = _about_the_median(logs).aminmax(dim=-2)
-    kept = ((least <= above) & (most >= -below)).to(logs.dtype).unsqueeze(-2)
+    kept = (least <= above) & (most >= -below)
+    # An artefact is in a few directions. A matrix that is unusual in most is judged whole.
+    kept |= kept.sum(-1, keepdim=True) < max(2, logs.shape[-1] / 2)
+    kept = kept.to(logs.dtype).unsqueeze(-2)
     divergences, sizes = misfit(logs, kept, kappa.unsqueeze(-1))
     # A matrix that fits no class well is noisier than usual, so it says less.
     noise = (divergences.amin(-1, keepdim=True) / divergence).clamp_min(1)

@@ -30,6 +30,8 @@ from ..solver.collective import Ranks
 # Both are well below the sampling error of what they bound.
 CENTER_TOLERANCE = 1e-4
 PARAMETER_TOLERANCE = 2e-3
+# A channel is dead below this multiple of its usual variance.
+_DEAD = 1e-3
 
 
 def checked_covariances(
@@ -81,6 +83,8 @@ class Training(NamedTuple):
     # Which matrices had full rank before any shrinkage, and the typical rank.
     regular: Tensor
     rank: int
+    # Which of their channels were zero, if any matrix was singular.
+    zeros: Tensor | None = None
 
     def known_n(self, n: float | None) -> float | None:
         """A likelihood cannot estimate n from singular matrices, but their rank is n."""
@@ -139,6 +143,15 @@ def _stuck_channels(covariances: Tensor) -> Tensor:
     return stuck & (covariances[:, loudest].abs().square() <= chance).all(0)
 
 
+def has_dead_channel(training: Training) -> Tensor:
+    """Which matrices have a channel far below its usual share of the power."""
+    logs = diagonal(training.covariances).log()
+    logs = logs - logs.median(0).values
+    logs = logs - logs.median(-1, keepdim=True).values
+    singular = ~training.regular & (training.rank == len(training.channels))
+    return singular | (logs < math.log(_DEAD)).any(-1)
+
+
 def prepare_training(X: Any, sample_weight: Any, groups: int) -> Training:
     """``groups`` is the number of centres to be fitted."""
     array = as_array(X, "X")
@@ -166,15 +179,17 @@ def prepare_training(X: Any, sample_weight: Any, groups: int) -> Training:
             return Training(reduced, share, kept, channels, regular, len(channels))
 
     ranks = rank(reduced, dtype).clamp_min(1)
-    p, typical = len(channels), int(ranks.median())
+    # A dead channel lowers the rank, but not the number of samples behind a matrix.
+    p, zeros = len(channels), diagonal(reduced) == 0
+    typical = int(ranks.masked_fill(ranks + zeros.sum(-1) == p, p).median())
     regular = regular & (ranks == p)
     # Shrinking toward the pooled centre, and not the identity, keeps the model affine invariant.
-    pooled = share * regular if typical == p and regular.any() else share
+    pooled = share * regular if 2 * typical > p and regular.any() else share
     factor = cholesky(trusted_center(reduced, pooled, CENTER_TOLERANCE))
     amount = min(0.5, max(1e-4, (p * groups / (typical * len(share))) ** 2))
     whitened = shrink(
         congruence(invert_lower(factor), reduced), amount * (~regular).to(share.dtype)
     )
     return Training(
-        hermitian(congruence(factor, whitened)), share, kept, channels, regular, typical
+        hermitian(congruence(factor, whitened)), share, kept, channels, regular, typical, zeros
     )

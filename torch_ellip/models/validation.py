@@ -90,8 +90,11 @@ def calibrated(
     frequencies = share.new_zeros(classes).index_add_(0, labels, share)
     # As in Platt's scaling, N correct answers do not justify certainty.
     doubt = (present := int(frequencies.count_nonzero())) / (len(labels) + present) / 2
-    targets = torch.nn.functional.one_hot(labels, classes).T * (1 - doubt) + doubt / classes
-    offset = frequencies.clamp_min(doubt).log().unsqueeze(-1)
+    # A class with nothing held out is as likely as any other, so the scores must rule it out.
+    frequencies = frequencies.masked_fill(frequencies == 0, 1 / present)
+    frequencies = (frequencies / frequencies.sum()).unsqueeze(-1)
+    targets = torch.nn.functional.one_hot(labels, classes).T * (1 - doubt) + doubt * frequencies
+    offset = frequencies.log()
     scores = (scores - scores.amax(-1, keepdim=True)).mT.contiguous()
     extra = None if allowances is None else allowances.mT.contiguous()
 
@@ -103,7 +106,8 @@ def calibrated(
     start = scores.abs().mean((-2, -1)).clamp_min(1e-12).log()
     allowed = torch.ones_like(start)
     found, losses = _least(lambda x: loss(x, allowed), start, 8.0)
-    if extra is not None:
+    # With a class unseen, the best balance would be to turn it down.
+    if extra is not None and present == classes:
         # However poor the scores, they must still count enough to be balanced.
         warm = torch.minimum(found, start)
         allowed, _ = _least(lambda x: loss(warm, x), allowed, 1.0)

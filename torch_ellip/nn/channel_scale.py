@@ -12,7 +12,8 @@ from ..solver.collective import Ranks
 from .base import Layer, as_matrices, promoted
 
 _LARGEST_DRIFT = 100.0
-_MOST_SUPPORT = 4
+# How many far batches it takes to replace a size: when it is new, and at most.
+_FIRST_SUPPORT, _MOST_SUPPORT = 2, 4
 
 
 class ChannelScale(Layer):
@@ -57,7 +58,7 @@ class ChannelScale(Layer):
         support = self.support + (drift <= limit).long() - (drift > limit).long()
         stale = (drift > limit) & (support <= 0)
         self.scales.copy_(torch.where(stale, typical, self.scales))
-        self.support.copy_(support.masked_fill(stale, 1).clamp_max(_MOST_SUPPORT))
+        self.support.copy_(support.masked_fill(stale, _FIRST_SUPPORT).clamp_max(_MOST_SUPPORT))
 
     def units(self) -> Tensor:
         """The unit of each entry. A channel that has never been alive takes the largest scale."""

@@ -35,7 +35,9 @@ class Covariances(TransformerMixin, StackEstimator):
     """Trials ``(N, channels, times)`` to covariances ``(N, channels, channels)``, in one fit.
 
     A channel that holds one value most of the time takes no part in choosing the weights, so it
-    keeps its variance. A trial that has no robust estimate otherwise gets its sample covariance.
+    keeps its variance. A trial that has no robust estimate otherwise gets its sample covariance,
+    unless most of its samples are one point, which raises. Rare bursts above a noise floor are
+    outliers, in one channel as in all.
 
     Args:
         family: any family, or "compound" for the compound Gaussian; by default ``Huber()``.
