@@ -185,3 +185,14 @@ def test_beta_prime_refuses_to_estimate_a_location():
         assert te.fit_elliptical(X, family, 0).weights.max() < 1e3
     student = te.fit_elliptical(X, te.StudentT(6))
     assert_close(te.fit_elliptical(X, te.BetaPrime(2, 3)).location, student.location, 1e-6)
+
+
+def test_the_derivative_in_a_weight_of_zero():
+    C, weights = 1e3 * matrices(12, 3), torch.ones(12, dtype=torch.float64)
+    weights[0] = 0
+
+    def size(weights):
+        return te.fit_center(C, sample_weight=weights, tol=1e-13).center.logdet()
+
+    slope = (size(weights + 1e-6 * (weights == 0)) - size(weights)) / 1e-6
+    assert_close(torch.autograd.grad(size(weights.requires_grad_()), weights)[0][0], slope, 1e-4)

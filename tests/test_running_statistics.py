@@ -132,6 +132,19 @@ def test_the_gradient_through_several_steps_to_the_centre(dtype):
     assert gradcheck(lambda x: nn.WishartBatchNorm(3, dtype=dtype)(sym(x)), x)
 
 
+@pytest.mark.usefixtures("both_paths")
+def test_pooling_agrees_with_fit_center_in_value_and_gradient(dtype):
+    x, weights = matrices(4, 9, 5, dtype=dtype).requires_grad_(), torch.rand(4, 9).double()
+    weights[:, 0] = 0
+    found = te.nn.WishartPool()(x, weights.requires_grad_())
+    expected = te.fit_center(x, sample_weight=weights).center
+    assert_close(found, expected, 1e-7)
+    cotangent = sym(torch.randn_like(found))
+    gradients = (torch.autograd.grad(y, (x, weights), cotangent) for y in (found, expected))
+    for own, other in zip(*gradients):
+        assert_close(own, other, 1e-5)
+
+
 @pytest.mark.parametrize("reentrant", [False, True])
 @pytest.mark.parametrize("family", [None, STUDENT])
 @pytest.mark.parametrize(("size", "factor"), [(1, 1), (1, 1e-3), (16, 1), (16, 1e-3)])

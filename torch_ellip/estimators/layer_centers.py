@@ -2,9 +2,10 @@
 
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 
-from .._arrays import as_weights
+from .._arrays import as_weights, double_dtype, without_autocast
 from ..families import DensityGenerator
 from ..fitting.batch import as_batch
 from ..fitting.engine import eager, fit
@@ -15,6 +16,7 @@ from ..solver.collective import Ranks
 from .any_rank import ESCALATION, channel_scales, least_shrinkage, outer
 from .center import center_request, solve_center
 from .fields import Fields
+from .quick_center import quick_whitener
 from .shrinkage import with_chosen_shrinkage
 from .wishart import wishart_request
 
@@ -85,10 +87,26 @@ def robust_center(
     return Center(whitener / scales.unsqueeze(-2), empty)
 
 
+@eager
+def _in_plain_steps(matrices: Tensor, weights: Any) -> Tensor | None:
+    """As accurate as a fit in that precision."""
+    settled, share = 1e-4 if matrices.dtype.to_real() == torch.float32 else 1e-8, None
+    if weights is not None:
+        weights = as_weights(weights, "weights", matrices.shape[-3], matrices.device)
+        if weights.shape != matrices.shape[:-2] or not (weights >= 0).all():
+            return None
+        share = (weights / weights.sum(-1, keepdim=True)).to(matrices.dtype.to_real())
+    with without_autocast(matrices.device):
+        return quick_whitener(matrices, Ranks(), settled, share)
+
+
 def pooled_center(
     matrices: Tensor, n: float, family: DensityGenerator | None, weights: Any, shrinkage: Any
 ) -> Tensor:
     """The differentiable ``robust_center``, which is 0 for a set that is all zero."""
+    is_plain = family is None and not isinstance(shrinkage, Tensor) and shrinkage == 0
+    if is_plain and matrices.numel() and (frame := _in_plain_steps(matrices, weights)) is not None:
+        return unwhiten(frame.to(double_dtype(frame.dtype))).to(frame.dtype)
     whitener, empty = robust_center(matrices, n, family, weights, shrinkage)
     center = unwhiten(whitener).to(matrices.dtype)
     return center if empty is None else center.masked_fill(empty[..., None, None], 0)

@@ -17,13 +17,12 @@ from ..solver.collective import Ranks
 from .sizes import typical_size
 
 # A step whose log eigenvalues have this root mean square leaves about a quarter of it.
-_SETTLED = 0.02
-_MOST_STEPS = 8
+ROUGH = 0.02
 
 
 @fused(2, 0)
 def _over_trace(x: Tensor, share: Tensor) -> Tensor:
-    return x / (trace(x) / share)[..., None, None]
+    return x / trace(x)[..., None, None] * share[..., None, None]
 
 
 @fused(2)
@@ -47,19 +46,23 @@ def _step(frame: Tensor, resolvents: Tensor, weights: Tensor) -> tuple[Tensor, T
     return product(whitener(target), frame), (frobenius_inner(change, change) / p).sqrt()
 
 
-def quick_whitener(matrices: Tensor, ranks: Ranks) -> Tensor | None:
-    """Of one set ``(K, p, p)``, in its precision. None if that set is hard: then use the engine."""
-    count = ranks.sum(matrices.real.new_full((), len(matrices)))
-    share = count.reciprocal().expand(len(matrices))
-    frame = _start(ranks.sum(_over_trace(matrices, share).sum(0)))
-    for _ in range(_MOST_STEPS):
+def quick_whitener(
+    matrices: Tensor, ranks: Ranks, settled: float = ROUGH, share: Tensor | None = None
+) -> Tensor | None:
+    """Of each set ``(..., K, p, p)``, in its precision. None if one needs the engine."""
+    if share is None:
+        count = ranks.sum(matrices.real.new_full((), matrices.shape[-3]))
+        share = count.reciprocal().expand(matrices.shape[:-2])
+    frame = _start(ranks.sum(_over_trace(matrices, share).sum(-3)))
+    # Steps that do not halve each time are better left to the engine.
+    for _ in range(2 + math.ceil(-math.log2(settled))):
         found = terms(matrices, frame, share)
-        frame, length = _step(
-            frame, ranks.sum(found.resolvents.sum(0)), ranks.sum(found.weights.sum())
-        )
-        if (moved := float(length)) < _SETTLED:
+        sums = ranks.sum(found.resolvents.sum(-3)), ranks.sum(found.weights.sum(-1))
+        frame, length = _step(frame, *sums)
+        if (moved := float(length.max())) < settled:
             fixed = matrices.shape[-1], field_size(matrices), ranks
-            return frame * typical_size(found.sizes, found.spreads, share, *fixed).rsqrt()
+            size = typical_size(found.sizes, found.spreads, share, *fixed)
+            return frame * size.rsqrt().unsqueeze(-1)
         if math.isnan(moved):
             break
     return None

@@ -38,7 +38,7 @@ def _prepared(sizes: Tensor, spreads: Tensor, share: Tensor, p: int, c: int, ran
     spread = _sum(share * spreads, ranks)
     # The mean of tr(shape²)/p is (p + 1 + n)·p/(n·p + 2) if real, and (p + n)·p/(n·p + 1) if not.
     inverse_d = (spread - 1) / (p * (c * p + 2 - c) - 2 * spread) if p > 1 else 0 * spread
-    return sizes.masked_fill(share == 0, 1).log() / 3, inverse_d.clamp_min(0) * (2 / 9)
+    return sizes.masked_fill(sizes <= 0, 1).log() / 3, inverse_d.clamp_min(0) * (2 / 9)
 
 
 def _search(
