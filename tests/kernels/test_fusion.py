@@ -270,7 +270,7 @@ def test_shapes_that_do_not_match_never_reach_a_kernel(name, shape):
     x, _, _, w = inputs((9,), 4, F64)
     other = spd(shape[0], 5)[:, : shape[1], : shape[2]]
     for given in ((x, other, other, w), (other, x, x, w)):
-        with pytest.raises(RuntimeError):
+        with pytest.raises((RuntimeError, te.InputError)):
             FORMULAS[name](*given)
-    with pytest.raises(RuntimeError):
+    with pytest.raises((RuntimeError, te.InputError)):
         FORMULAS[name](x, x[..., :1], x[..., :1], w)

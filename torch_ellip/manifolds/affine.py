@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._arrays import double_dtype
+from .._arrays import double_dtype, require_square
 from ..linalg.basics import (
     add_identity,
     congruence,
@@ -63,6 +63,8 @@ def gradient(x: Tensor, u: Tensor, shape: Weight, scale: Weight) -> Tensor:
 
 
 def _retract(x: Tensor, u: Tensor, inverse: Tensor) -> Tensor:
+    # The sum below would broadcast a single column.
+    require_square(u.shape, "u")
     half = product(inverse, u)
     return hermitian(torch.add(x + u, known_hermitian(product(half.mH, half)), alpha=0.5))
 
