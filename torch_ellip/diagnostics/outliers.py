@@ -9,9 +9,8 @@ from torch import Tensor
 
 from ..errors import InputError
 from ..estimators import CenterFit, WishartFit
-from ..linalg.basics import (
-    field_size,
-)
+from ..linalg.basics import field_size
+from ..models.spectral_scores import DEVIATION
 from .common import checked_matrices, family_of
 from .misfits import (
     excess_of_new,
@@ -23,8 +22,6 @@ from .misfits import (
     trace_inflation,
 )
 
-# A Gaussian's standard deviation over its median absolute deviation.
-_DEVIATION = 1.4826
 # The share of the samples that a median absolute deviation is worth.
 _EFFICIENCY = 0.37
 
@@ -100,7 +97,7 @@ def _middle_and_spread(values: Tensor, shares: Tensor) -> tuple[Tensor, Tensor]:
         return ordered.gather(-1, places.clamp_max(x.shape[-1] - 1)).mean(-1)
 
     middle = median(values)
-    return middle, _DEVIATION * median((values - middle.unsqueeze(-1)).abs())
+    return middle, DEVIATION * median((values - middle.unsqueeze(-1)).abs())
 
 
 def _about_a_center(q: Tensor, misfit: Tensor, fit: CenterFit) -> tuple[Tensor, Tensor]:
@@ -129,7 +126,7 @@ def _about_a_center(q: Tensor, misfit: Tensor, fit: CenterFit) -> tuple[Tensor, 
     gap = ((q / (c * p) / trace_inflation(n * count, p, c)).log() - level).abs()
     arguments = tails.numpy(force=True), tails.numpy(force=True)
     quartile = torch.as_tensor(scipy.special.betaincinv(*arguments, 0.75), device=q.device).logit()
-    beyond = (-gap * _DEVIATION * quartile * variance.rsqrt()).sigmoid()
+    beyond = (-gap * DEVIATION * quartile * variance.rsqrt()).sigmoid()
     size = torch.as_tensor(
         scipy.special.betainc(*arguments, beyond.numpy(force=True)), device=q.device
     )
