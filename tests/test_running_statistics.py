@@ -146,6 +146,16 @@ def test_pooling_agrees_with_fit_center_in_value_and_gradient(dtype):
 
 
 @pytest.mark.parametrize("reentrant", [False, True])
+def test_checkpointing_several_passes_before_one_backward(reentrant):
+    x, gradients = matrices(20, 4).requires_grad_(), []
+    for run in (lambda f, x: f(x), functools.partial(checkpoint, use_reentrant=reentrant)):
+        layer, x.grad = te.nn.WishartBatchNorm(4, dtype=x.dtype), None
+        sum(run(layer, part).square().sum() for part in x.split([8, 1, 1, 10])).backward()
+        gradients.append(x.grad)
+    assert_close(*gradients, 1e-12)
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
 @pytest.mark.parametrize("family", [None, STUDENT])
 @pytest.mark.parametrize(("size", "factor"), [(1, 1), (1, 1e-3), (16, 1), (16, 1e-3)])
 def test_checkpointing_changes_neither_gradient_nor_statistics(size, factor, family, reentrant):

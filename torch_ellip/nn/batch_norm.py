@@ -20,6 +20,9 @@ from ..solver.collective import Ranks
 from .base import WishartLayer, as_matrices, promoted
 from .running import FIRST_REACH, followed
 
+# How many batches of one may lie between a checkpointed pass and its backward.
+_REMEMBERED = 64
+
 
 class WishartBatchNorm(WishartLayer):
     """Move the batch's robust centre to a learned bias, by one congruence.
@@ -44,6 +47,7 @@ class WishartBatchNorm(WishartLayer):
     running_center: Tensor
     running_reach: Tensor
     num_batches_tracked: Tensor
+    _used: tuple[tuple[Tensor, Tensor], ...] = ()
 
     def __init__(
         self,
@@ -111,7 +115,19 @@ class WishartBatchNorm(WishartLayer):
                 self._track(frame)
             if len(flat) > 1 or ranks.size > 1:
                 return frame
-        return whitener(self.running_center.to(double_dtype(flat.dtype)))
+        frame = whitener(self.running_center.to(double_dtype(flat.dtype)))
+        return self._as_first_used(flat, frame) if self.training else frame
+
+    @eager
+    def _as_first_used(self, flat: Tensor, frame: Tensor) -> Tensor:
+        """A checkpoint repeats a pass, maybe after later ones have moved the running centre."""
+        if len(flat) != 1:
+            return frame
+        if self._learns:
+            self._used = (*self._used[1 - _REMEMBERED :], (flat.detach().clone(), frame))
+            return frame
+        alike = (pair for pair in reversed(self._used) if pair[0].device == flat.device)
+        return next((used for x, used in alike if torch.equal(x, flat)), frame)
 
     def forward(self, x: Tensor) -> Tensor:
         x, stored = promoted(as_matrices(x, self.p), self.running_center)
