@@ -22,9 +22,8 @@ from ..fitting.batch import Request
 from ..fitting.samples import MatrixSamples
 from ..fitting.settings import Settings
 from ..linalg.basics import (
-    congruence,
     field_size,
-    hermitian,
+    hermitian_congruence,
     hermitian_dimension,
     real_entries,
     trace,
@@ -56,13 +55,14 @@ def _dispersion_p_value(both: Tensor, count: int, common: WishartFit) -> Tensor:
 
     It reads their spread from the sets, so it needs no law. NaN if they have no spread.
     """
-    shapes = hermitian(congruence(whitener(common.center.to(both.dtype)), both))
+    shapes = hermitian_congruence(whitener(common.center.to(both.dtype)), both)
     shapes = real_entries(shapes / trace(shapes)[..., None, None]).movedim(0, -2)
     parts, within = shapes.tensor_split([count], -2), len(both) - 2
     means = [x.mean(-2, keepdim=True) for x in parts]
     residuals = torch.cat([x - mean for x, mean in zip(parts, means)], -2)
     gram = residuals.mT @ residuals if within > shapes.shape[-1] else residuals @ residuals.mT
-    spread = trace(gram).masked_fill(trace(gram) < _NO_SPREAD, math.nan)
+    spread = trace(gram)
+    spread = spread.masked_fill(spread < _NO_SPREAD, math.nan)
     between = (means[0] - means[1]).square().sum((-2, -1)) * count * (1 - count / len(both))
     # Huynh and Feldt's count of the directions in which the shapes vary.
     seen = spread.square() / gram.square().sum((-2, -1))

@@ -9,8 +9,8 @@ from torch import Tensor
 
 from ..errors import InputError
 from ..estimators import CenterFit, WishartFit
+from ..estimators.median import DEVIATION, weighted_quantiles
 from ..linalg.basics import field_size
-from ..models.spectral_scores import DEVIATION
 from .common import checked_matrices, family_of
 from .misfits import (
     excess_of_new,
@@ -91,10 +91,8 @@ def _under_a_law(q: Tensor, misfit: Tensor, fit: WishartFit) -> tuple[Tensor, Te
 
 def _middle_and_spread(values: Tensor, shares: Tensor) -> tuple[Tensor, Tensor]:
     def median(x: Tensor) -> Tensor:
-        ordered, order = x.masked_fill(shares == 0, math.inf).sort(-1)
-        reached = shares.gather(-1, order).cumsum(-1) / shares.sum(-1, keepdim=True)
-        places = torch.stack([(reached < 0.5 + x).sum(-1) for x in (-1e-9, 1e-9)], -1)
-        return ordered.gather(-1, places.clamp_max(x.shape[-1] - 1)).mean(-1)
+        present = x.masked_fill(shares == 0, math.inf)
+        return weighted_quantiles(present, shares, 0.5 - 1e-9, 0.5 + 1e-9).mean(-1)
 
     middle = median(values)
     return middle, DEVIATION * median((values - middle.unsqueeze(-1)).abs())

@@ -61,14 +61,14 @@ def robust_center(
         settings = Settings(on_failure=on_failure, **options)
         if family is None:
             batch, solution, scaled = solve_center(center_request("input", data, **given), settings)
-            shaped = Fields(batch, solution).shaped
-            return shaped(scaled.whitener), shaped(solution.verdicts != 0)
-        batch = with_chosen_shrinkage(
-            as_batch(wishart_request("input", data, n, family, **given), settings)
-        )
-        solution = fit(batch)
+            frames = scaled.whitener
+        else:
+            request = wishart_request("input", data, n, family, **given)
+            solution = fit(batch := with_chosen_shrinkage(as_batch(request, settings)))
+            assert solution.values.whitener is not None
+            frames = solution.values.whitener * n**-0.5
         shaped = Fields(batch, solution).shaped
-        return shaped(solution.values.whitener) * n**-0.5, shaped(solution.verdicts != 0)
+        return shaped(frames), shaped(solution.verdicts != 0)
 
     whitener, failed = attempt(matrices, "mask", shrinkage)
     if not failed.any():

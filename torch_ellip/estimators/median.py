@@ -1,4 +1,4 @@
-"""The median of a fit's positive weights, which gives a shape the data's units."""
+"""Medians and quantiles of weighted samples, on one rank or over all."""
 
 import numpy as np
 import torch
@@ -6,6 +6,9 @@ from torch import Tensor
 
 from ..linalg.basics import can_branch
 from ..solver.collective import Ranks
+
+# A Gaussian's standard deviation over its median absolute deviation.
+DEVIATION = 1.4826
 
 
 def weighted_median(values: Tensor, sample_weight: Tensor | None) -> Tensor:
@@ -35,3 +38,11 @@ def shared_median(values: Tensor, sample_weight: Tensor | None, ranks: Ranks) ->
     chosen = (bits == median) & (mass > 0)
     total = ranks.sum(values.masked_fill(~chosen, 0).sum(-1, keepdim=True))
     return total / ranks.sum(chosen.sum(-1, keepdim=True))
+
+
+def weighted_quantiles(values: Tensor, shares: Tensor, *levels: float) -> Tensor:
+    """``(..., levels)``: the first value of the last axis where the shares reach each level."""
+    ordered, order = values.sort(-1)
+    reached = shares.expand_as(values).gather(-1, order).cumsum(-1) / shares.sum(-1, keepdim=True)
+    places = torch.stack([(reached < level).sum(-1) for level in levels], -1)
+    return ordered.gather(-1, places.clamp_max(values.shape[-1] - 1))

@@ -40,6 +40,11 @@ def _block(x: Tensor, y: Tensor, shape: Any, scale: Any, squared: bool) -> Tenso
     return affine.distance(x.unsqueeze(-3), y.unsqueeze(-4), shape, scale, squared)
 
 
+def _mirrored(distances: Tensor) -> Tensor:
+    upper = distances.triu(1)
+    return upper + upper.mT
+
+
 def pairwise_distances(x: Any, y: Any, metric: Callable[[Tensor], Any], squared: bool) -> Tensor:
     x, alone = _as_set(x, "x"), y is None
     y = x if alone else _as_set(y, "y")
@@ -83,14 +88,14 @@ def pairwise_distances(x: Any, y: Any, metric: Callable[[Tensor], Any], squared:
         found = torch.cat(
             [torch.nn.functional.pad(b, (shape[-1] - b.shape[-1], 0)) for b in bands], -2
         )
-        return (upper := found.triu(1)) + upper.mT if alone else found
+        return _mirrored(found) if alone else found
     found = x.new_empty(shape, dtype=dtype.to_real())
     for i in range(len(rows)):
         top = i * height
         left, own = top if alone else 0, slice(top, top + height)
         for block in band(i):
             if alone and left == top:
-                block = block.triu(1) + block.triu(1).mT
+                block = _mirrored(block)
             span = slice(left, left := left + block.shape[-1])
             found[..., own, span] = block
             if alone:

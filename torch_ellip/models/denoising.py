@@ -2,11 +2,11 @@
 
 from torch import Tensor
 
+from ..estimators.median import DEVIATION
 from ..linalg.basics import hermitian, hermitian_congruence
 from ..linalg.eigen import eigh
 from ..linalg.factor import cholesky, invert_lower
 from ..manifolds.frechet import frechet_mean
-from .spectral_scores import DEVIATION
 
 
 def denoised(centers: Tensor, levels: Tensor, weights: Tensor) -> Tensor:

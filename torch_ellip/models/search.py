@@ -6,10 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..estimators.median import DEVIATION
 from ..linalg.basics import hermitian_dimension, real_entries
 from .expectation import Components, Expectation
 from .scores import precisions_and_logdets
-from .spectral_scores import DEVIATION
 
 SEARCH_STEPS = 15
 _OUTLYING_DEVIATIONS = 10.0

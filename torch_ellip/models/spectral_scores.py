@@ -12,12 +12,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ..estimators.median import DEVIATION, weighted_quantiles
 from ..linalg.basics import can_branch, hermitian_congruence
 from ..linalg.eigen import eigvalsh
 from ..linalg.fusion import fused
 
-# A Gaussian's standard deviation over its median absolute deviation.
-DEVIATION = 1.4826
 # An artefact lies this many deviations beyond the usual extreme. Where extremes have long tails it
 # lies beyond nearly all of them too, though training artefacts may not push that past this reach.
 _DEVIATIONS, _NEARLY_ALL, _REACH = 3.0, 0.99, 2.0
@@ -64,10 +63,7 @@ def misfit(logs: Tensor, kept: Tensor | float, kappa: Tensor) -> tuple[Tensor, T
 
 
 def _quantile(values: Tensor, share: Tensor, level: float = 0.5) -> Tensor:
-    """Of the last axis."""
-    ordered, order = values.sort(-1)
-    below = share[order].cumsum(-1) < share.sum() * (level - 1e-9)
-    return ordered.gather(-1, below.sum(-1, keepdim=True)).squeeze(-1)
+    return weighted_quantiles(values, share, level - 1e-9).squeeze(-1)
 
 
 def _middle_and_spread(values: Tensor, share: Tensor) -> tuple[Tensor, Tensor]:
