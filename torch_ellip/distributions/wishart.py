@@ -15,8 +15,8 @@ from ..families.law import gamma_law, standard_normal
 from ..linalg.basics import (
     diagonal,
     field_size,
+    gram,
     hermitian,
-    known_hermitian,
     product,
     real_entries,
     real_product,
@@ -38,7 +38,7 @@ def _bartlett(factor: Tensor, roots: Tensor, noise: Tensor, radius: Tensor | Non
     if radius is not None:
         current = field_size(factor) * (roots.square().sum(-1) + real_product(noise, noise).sum(-1))
         root = root * (radius * current.rsqrt())[..., None, None]
-    return hermitian(known_hermitian(product(root.mH, root)))
+    return hermitian(gram(root))
 
 
 @fused(2)
@@ -48,8 +48,7 @@ def _pivots(value: Tensor, validate: bool) -> Tensor:
 
 @fused(2)
 def _precision(factor: Tensor) -> Tensor:
-    inverse = invert_lower(factor)
-    return known_hermitian(product(inverse.mH, inverse))
+    return gram(invert_lower(factor))
 
 
 class EllipticalWishart(ScatterDistribution):

@@ -21,9 +21,7 @@ def weighted_median(values: Tensor, sample_weight: Tensor | None) -> Tensor:
         if quick and count and ordered[..., 0].all():
             return ordered[..., (count - 1) // 2, None]
         return ordered.gather(-1, count - 1 - ordered.count_nonzero(-1)[..., None] // 2)
-    ordered, order = values.sort(-1)
-    mass = (ordered > 0) * sample_weight.expand_as(ordered).gather(-1, order)
-    return ordered.gather(-1, (mass.cumsum(-1) < mass.sum(-1, keepdim=True) / 2).sum(-1, True))
+    return weighted_quantiles(values, (values > 0) * sample_weight, 0.5)
 
 
 def shared_median(values: Tensor, sample_weight: Tensor | None, ranks: Ranks) -> Tensor:
@@ -43,6 +41,7 @@ def shared_median(values: Tensor, sample_weight: Tensor | None, ranks: Ranks) ->
 def weighted_quantiles(values: Tensor, shares: Tensor, *levels: float) -> Tensor:
     """``(..., levels)``: the first value of the last axis where the shares reach each level."""
     ordered, order = values.sort(-1)
-    reached = shares.expand_as(values).gather(-1, order).cumsum(-1) / shares.sum(-1, keepdim=True)
+    mass = shares.expand_as(values).gather(-1, order)
+    reached = mass.cumsum(-1) / mass.sum(-1, keepdim=True)
     places = torch.stack([(reached < level).sum(-1) for level in levels], -1)
     return ordered.gather(-1, places.clamp_max(values.shape[-1] - 1))

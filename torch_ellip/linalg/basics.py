@@ -98,6 +98,11 @@ def congruence(factor: Tensor, x: Tensor) -> Tensor:
     return product(product(factor, x), factor.mH)
 
 
+def gram(x: Tensor) -> Tensor:
+    """xᴴ·x. Of a whitener, that is the inverse of the matrix that it whitens."""
+    return known_hermitian(product(x.mH, x))
+
+
 def hermitian_congruence(factor: Tensor, x: Tensor) -> Tensor:
     """The Hermitian part of the ``congruence``."""
     if isinstance(x, Symbol):

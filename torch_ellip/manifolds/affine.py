@@ -15,9 +15,9 @@ from ..linalg.basics import (
     add_identity,
     congruence,
     frobenius_inner,
+    gram,
     hermitian,
     hermitian_congruence,
-    known_hermitian,
     largest_entry,
     product,
     safe_sqrt,
@@ -65,8 +65,7 @@ def gradient(x: Tensor, u: Tensor, shape: Weight, scale: Weight) -> Tensor:
 def _retract(x: Tensor, u: Tensor, inverse: Tensor) -> Tensor:
     # The sum below would broadcast a single column.
     require_square(u.shape, "u")
-    half = product(inverse, u)
-    return hermitian(torch.add(x + u, known_hermitian(product(half.mH, half)), alpha=0.5))
+    return hermitian(torch.add(x + u, gram(product(inverse, u)), alpha=0.5))
 
 
 @fused(2, 2)

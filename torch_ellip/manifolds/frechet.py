@@ -11,9 +11,9 @@ from ..linalg.basics import (
     diagonal,
     factor_logdet,
     frobenius_inner,
+    gram,
     hermitian,
     hermitian_congruence,
-    known_hermitian,
     product,
     real_entries,
     traceless,
@@ -39,7 +39,7 @@ def _summary(points: Tensor, share: Tensor, tolerance: float) -> tuple[Tensor, .
     """Weighted: each shape, its inverse, the log of its size, and how it amplifies rounding."""
     factor = factorize(points, "points", True, tolerance)
     inverse, log_size = invert_lower(factor), factor_logdet(factor) / points.shape[-1]
-    precision, size = known_hermitian(product(inverse.mH, inverse)), log_size.exp()
+    precision, size = gram(inverse), log_size.exp()
     amplification = (diagonal(points) / diagonal(factor).square()).amax(-1)
     shapes = points * (share / size)[..., None, None], precision * (share * size)[..., None, None]
     return *shapes, share * log_size, share * amplification

@@ -12,11 +12,10 @@ from torch import Tensor
 
 from ...linalg.basics import (
     frobenius_inner,
+    gram,
     hermitian,
     hermitian_congruence,
     identity_like,
-    known_hermitian,
-    product,
     shrink,
     trace,
 )
@@ -37,8 +36,7 @@ def shape_and_size(x: Tensor, frame: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def _inverse(x: Tensor) -> Tensor:
-    inverse = whitener(x)
-    return known_hermitian(product(inverse.mH, inverse))
+    return gram(whitener(x))
 
 
 class Terms(NamedTuple):
