@@ -9,7 +9,18 @@ import torch
 from real_data import DEFAULT_FOLDER
 from reporting import add_output_argument
 
-NAMES = ("eeg", "polsar", "hyperspectral", "radar", "batch_norm", "network", "robustness")
+NAMES = (
+    "classifiers",
+    "transfer",
+    "artefacts",
+    "eeg",
+    "polsar",
+    "hyperspectral",
+    "radar",
+    "batch_norm",
+    "network",
+    "robustness",
+)
 
 
 def main():

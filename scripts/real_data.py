@@ -4,6 +4,10 @@ import os
 from pathlib import Path
 
 import numpy as np
+from sklearn.decomposition import PCA
+from sklearn.model_selection import train_test_split
+
+import torch_ellip as te
 
 ROOT = Path(__file__).resolve().parents[1]
 DEFAULT_FOLDER = Path(os.environ.get("TORCH_ELLIP_DATA", ROOT.parent / "shared" / "data"))
@@ -44,3 +48,40 @@ def emg_splits(folder=DEFAULT_FOLDER):
     C = X @ X.swapaxes(1, 2) / X.shape[-1]
     for own in data["subject"] == np.unique(data["subject"])[:, None]:
         yield C[own & ~later], y[own & ~later], C[own & later], y[own & later]
+
+
+def imagery_splits(folder=DEFAULT_FOLDER):
+    """For each subject, each half of its trials for training and the other for testing."""
+    data = load("motor_imagery.npz", folder)
+    C, y = data["C"].astype(float), np.unique(data["y"], return_inverse=True)[1]
+    for half in np.unique(data["half"]):
+        for own in data["subject"] == np.unique(data["subject"])[:, None]:
+            train, test = own & (data["half"] == half), own & (data["half"] != half)
+            yield C[train], y[train], C[test], y[test]
+
+
+def pines_image(folder=DEFAULT_FOLDER):
+    """Second moments of 5×5 windows of 5 principal components, and labels with 0 for none."""
+    scene = load("indian_pines.npz", folder)
+    spectra, truth = scene["X"], scene["y"].astype(int)
+    components = PCA(5, random_state=0).fit_transform(spectra.reshape(-1, spectra.shape[-1]))
+    return te.fit_windows(
+        components.reshape(*truth.shape, -1), 5, location=0
+    ).scatter.numpy(), truth
+
+
+def pines_split(folder=DEFAULT_FOLDER, seed=0):
+    """A tenth of each class for training, and the rest for testing."""
+    image, truth = pines_image(folder)
+    X, y = image[truth > 0], truth[truth > 0] - 1
+    X, test, y, truth = train_test_split(X, y, train_size=0.1, random_state=seed, stratify=y)
+    return X, y, test, truth
+
+
+def ssvep_recordings(folder=DEFAULT_FOLDER, key="cov24"):
+    """All the trials, with each one's class, subject and recording."""
+    files = [load(f"ssvep/subject{subject:02}.npz", folder) for subject in range(1, 7)]
+    X, y, sessions = (np.concatenate([x[name] for x in files]) for name in (key, "y", "session"))
+    y, sessions = (np.unique(x, return_inverse=True)[1] for x in (y, sessions))
+    subjects = np.repeat(np.arange(len(files)), [len(x["y"]) for x in files])
+    return X, y, subjects, subjects * (sessions.max() + 1) + sessions

@@ -87,7 +87,7 @@ def test_state_dicts(name, folder):
 def test_estimators(folder):
     for model, method, x, expected in pickle.loads((folder / "estimators.pkl").read_bytes()):
         assert_close(getattr(model, method)(x), expected, 1e-6)
-        assert model.get_params().keys() == type(model)().get_params().keys()
+        assert model.get_params(deep=False).keys() == type(model)().get_params(deep=False).keys()
 
 
 def test_a_layer_pickled_whole_in_format_1_gains_the_later_buffers():

@@ -6,6 +6,7 @@ import numpy as np
 from pyriemann.classification import MDM, TSClassifier
 from pyriemann.clustering import Kmeans
 from reporting import print_table
+from sklearn.base import clone
 from sklearn.metrics import adjusted_mutual_info_score, adjusted_rand_score, log_loss
 
 from torch_ellip.sklearn import WishartDiscriminantAnalysis, WishartMixture
@@ -15,6 +16,11 @@ CLASSIFIERS = {
     "pyriemann MDM": MDM,
     "pyriemann TSClassifier": TSClassifier,
 }
+
+
+def fresh(make):
+    """Every TSClassifier shares one default regression, which the next fit would overwrite."""
+    return clone(make())
 
 
 def classify(splits, names=tuple(CLASSIFIERS)):

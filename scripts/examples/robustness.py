@@ -12,6 +12,7 @@ from reporting import panels, print_table, save
 import torch_ellip as te
 from torch_ellip.sklearn import WishartDiscriminantAnalysis
 
+from .comparison import fresh
 from .network import peer_network, trained
 
 HARMS = ("loud", "quiet", "source", "dead")
@@ -57,7 +58,7 @@ CENTERS = {
 
 
 def classifier(make, X, y):
-    model = make().fit(X.numpy(), y.numpy())
+    model = fresh(make).fit(X.numpy(), y.numpy())
     return lambda test: torch.from_numpy(model.predict(test.numpy()))
 
 

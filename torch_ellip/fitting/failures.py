@@ -30,11 +30,11 @@ class Status(enum.IntEnum):
 
 _LEAVE_OUT = "or leave it out with a sample_weight of 0"
 _MESSAGES = {
-    Status.NOT_FINITE: f"{{sample}} holds NaN or infinity. Repair it, {_LEAVE_OUT}.",
+    Status.NOT_FINITE: "{sample} holds NaN or infinity. Repair it, {leave_out}.",
     Status.NOT_HERMITIAN: "{sample} is not symmetric (Hermitian). The matrices belong in the last "
     "two axes; pass (S + S.mH) / 2 if the asymmetry is harmless.",
     Status.NOT_POSITIVE: "{sample} is not positive semidefinite, or is zero, so it is no "
-    f"covariance. Repair it, {_LEAVE_OUT}.",
+    "covariance. Repair it, {leave_out}.",
     Status.LOW_RANK: "{sample} is singular, and estimating n needs matrices of full rank. "
     "Pass n, or drop the redundant channels.",
     Status.NO_WEIGHT: "{problem} has no sample of positive weight: it is empty, or its "
@@ -97,6 +97,7 @@ def failure(
     p: int,
     ranks: Ranks,
     maskable: bool = False,
+    leave_out: str = _LEAVE_OUT,
     **figures: float,
 ) -> EllipError:
     status = Status(packed >> _STATUS_SHIFT)
@@ -110,6 +111,7 @@ def failure(
         detail=detail,
         p=p,
         progress=progress,
+        leave_out=leave_out,
         **figures,
     )
     if maskable:

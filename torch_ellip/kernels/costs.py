@@ -34,7 +34,12 @@ def _times(own: Operation) -> tuple[float, float]:
         return products / 7000, 0.03 + products / 50_000
     if kind in ("load", "store"):
         return entries / 500, 0.0
-    return entries * max(p, 1) / (100 if kind == "transcendental" else 1800), entries / 4000
+    if kind == "reduce":
+        # torch pays for each row, however short.
+        return entries * p / 1800, entries / 200
+    if kind == "transcendental":
+        return entries / 100, entries / 1000
+    return entries / 1800, entries / 4000
 
 
 def cost_of(operations: list[Operation], single: bool, arena_bytes: int) -> Cost:

@@ -193,6 +193,13 @@ def upper_triangle(on: Tensor, above: Tensor) -> Tensor:
     return flat.unflatten(-1, (p, p))
 
 
+def unvectorize(vectors: Tensor, like: Tensor) -> Tensor:
+    """Undo ``vectorize``, for matrices of this size and field."""
+    p = like.shape[-1]
+    above = field_view(vectors[..., p:] * 2**0.5, like.is_complex())
+    return hermitian(upper_triangle(vectors[..., :p], above))
+
+
 def unpack_hermitian(entries: Tensor, like: Tensor) -> Tensor:
     """The Hermitian part of the matrices whose ``real_entries`` are given."""
     return hermitian(field_view(entries, like.is_complex()).view(like.shape))

@@ -5,7 +5,7 @@ from torch import Tensor
 
 from ..errors import InputError, first
 from .basics import diagonal, largest_entry, real_product
-from .factor import checked_cholesky, cholesky, failed
+from .factor import checked_cholesky, cholesky, failed, whitener
 from .fusion import fused
 
 
@@ -86,3 +86,9 @@ def independent_channels(x: Tensor, dtype: torch.dtype) -> list[int]:
         null = null - torch.outer(null @ row.conj(), row)
         dropped.add(channel)
     return [channel for channel in range(len(x)) if channel not in dropped]
+
+
+def channel_mixing(x: Tensor, channels: Tensor | list[int]) -> Tensor:
+    """The matrix that gives all of x's channels from its ``independent_channels``."""
+    inverse = whitener(x[channels][:, channels])
+    return (inverse @ x[channels]).mH @ inverse

@@ -8,15 +8,13 @@ from torch import Tensor
 from ..families import DensityGenerator
 from ..linalg.basics import field_size, frobenius_inner
 from ..linalg.factor import whitener
+from .inputs import Inputs, model_inputs
 from .scores import center_scores, precisions_and_logdets
 from .spectral_scores import (
     Usual,
     log_spectra,
     spectral_scores,
-)
-from .subspace import (
-    checked_covariances,
-    on_channels,
+    without_null,
 )
 
 # The entries of the spectra that are held at once.
@@ -61,11 +59,29 @@ class Discriminant(NamedTuple):
         scores, unit = spectral_scores(logs, Usual(*self.usual), precision)
         return scores + unit * self.handicaps
 
+    def _inputs(self, X: Any) -> Inputs:
+        return model_inputs(X, self.p, self.channels, self.centers[0])
+
+    def _blocks(self, covariances: Tensor) -> tuple[Tensor, ...]:
+        return covariances.split(max(1, _BLOCK // self.centers.shape[:2].numel()))
+
+    def _likelihoods(self, covariances: Tensor) -> Tensor:
+        """Calibrated, in logarithms, and up to a constant."""
+        return torch.cat([self._scores(x) for x in self._blocks(covariances)]) / self.temperature
+
     def logits(self, X: Any) -> Tensor:
-        """``(N, classes)``, whose softmax is the calibrated posterior."""
-        covariances = on_channels(checked_covariances(X, p=self.p)[0], self.channels, self.centers)
-        blocks = covariances.split(max(1, _BLOCK // self.centers.shape[:2].numel()))
-        return torch.cat([self._scores(x) / self.temperature + self.priors.log() for x in blocks])
+        """``(N, classes)``, whose softmax is the calibrated posterior: the priors, for no data."""
+        inputs = self._inputs(X)
+        return inputs.restored(self._likelihoods(inputs.covariances), 0.0) + self.priors.log()
+
+    def distances(self, X: Any) -> Tensor:
+        """``(N, classes)``: the affine-invariant distance to each centre; 0 for no data."""
+        inputs, centers = self._inputs(X), self.centers
+        found = [
+            without_null(spectra(x.unsqueeze(-3), centers, centers, self.filling)).norm(dim=-1)
+            for x in self._blocks(inputs.covariances)
+        ]
+        return inputs.restored(torch.cat(found), 0.0)
 
 
 def spectra(matrices: Tensor, centers: Tensor, everyone: Tensor, filling: float) -> Tensor:

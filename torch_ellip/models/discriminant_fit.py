@@ -30,7 +30,7 @@ from .subspace import (
     trusted_center,
     trusted_fit,
 )
-from .validation import Classes, calibrated
+from .validation import Calibration, Classes, as_priors_say, calibrated
 
 _LEVELS = (0.0, 1.0, 2.0, 3.0)
 # The first κ weighs loud and quiet directions alike. The second is more sensitive to a class that
@@ -38,8 +38,6 @@ _LEVELS = (0.0, 1.0, 2.0, 3.0)
 _KAPPAS = (1.0, 0.1)
 # Classes whose sizes differ by less than this factor count as equal.
 _UNEQUAL = 1.2
-# A null space is filled with this much of the mean centre, times its share of the channels.
-_FILLING = 0.3
 # Not 0, or a class or a fold could be left with no weight.
 _NEARLY_NOTHING = 1e-3
 # How many classes of one matrix set the temperature.
@@ -96,6 +94,16 @@ def _without_artefacts(
     return fit(flags | gross) if gross.any() else found
 
 
+class Trained(NamedTuple):
+    """A model, its training set, and the calibrated log-likelihoods of the ``rows`` held out."""
+
+    model: Discriminant
+    training: Training
+    classes: Classes
+    rows: Tensor
+    logits: Tensor
+
+
 class _Validation(NamedTuple):
     """Held-out matrices in the order of their folds, and the centres that each fold leaves."""
 
@@ -132,8 +140,8 @@ class _Validation(NamedTuple):
             candidates += [x._replace(n=degrees, usual=numbers) for x, degrees, numbers in fields]
         return candidates, *map(torch.cat, zip(*found))
 
-    def candidates(self, levels: Sequence[float]) -> tuple[list[Discriminant], Tensor]:
-        """A calibrated model for each κ and level of denoising, and its held-out log-loss."""
+    def candidates(self, levels: Sequence[float]) -> tuple[list[Discriminant], Calibration]:
+        """A calibrated model for each κ and level of denoising, and how it predicts."""
         model, sizes = self.model, self.sizes
         every = denoised(
             torch.cat([model.centers[None], self.partial]), sizes.new_tensor(levels), sizes
@@ -142,9 +150,7 @@ class _Validation(NamedTuple):
             model._replace(centers=x, denoising=level) for x, level in zip(every[:, 0], levels)
         ]
         models, scores, unit = self._scored(models, every[:, 1:])
-        # Each class counts as its prior says, however many of its matrices are held out.
-        masses = torch.zeros_like(sizes).index_add_(0, self.labels, self.share)
-        counted = self.share * (model.priors.clamp_min(1e-9) / masses)[self.labels]
+        counted = as_priors_say(self.labels, self.share, model.priors)
         # A centre of K matrices lies farther from new ones by about 1/K, so large classes gain.
         unequal = unit is not None and bool(sizes.max() > _UNEQUAL * sizes.min())
         found = calibrated(
@@ -152,7 +158,7 @@ class _Validation(NamedTuple):
         )
         handicaps = [None if unit is None else x * unequal / sizes for x in found.allowed]
         fields = zip(models, found.temperatures.tolist(), handicaps)
-        return [x._replace(temperature=t, handicaps=own) for x, t, own in fields], found.losses
+        return [x._replace(temperature=t, handicaps=own) for x, t, own in fields], found
 
 
 def _validated(
@@ -162,7 +168,7 @@ def _validated(
     rows: Tensor,
     levels: Sequence[float],
     n: float | None,
-) -> Discriminant:
+) -> Trained:
     """The model whose settings predict the held-out ``rows`` well, with its temperature."""
     share, folds = training.share, classes.folds
     rows = rows[folds[rows].argsort(stable=True)]
@@ -171,9 +177,10 @@ def _validated(
     parts = training.covariances[rows].split(folds[rows].bincount().tolist())
     sizes = classes.sizes(share), classes.sizes(weights)[folds[rows]]
     validation = _Validation(model, n, parts, classes.labels[rows], share[rows], partial, *sizes)
-    models, losses = validation.candidates(levels)
+    models, found = validation.candidates(levels)
     # Folds of a pair hold one matrix, which says nothing of what suits a mean.
-    return models[int(losses.argmin()) if classes.counts.max() > 2 else 0]
+    best = int(found.losses.argmin()) if classes.counts.max() > 2 else 0
+    return Trained(models[best], training, classes, rows, found.logits[best])
 
 
 def _without_held_out(model: Discriminant, n: float | None) -> Discriminant:
@@ -195,8 +202,8 @@ def _classes(labels: Tensor, count: int, training: Training) -> Classes:
     counts = labels.bincount(minlength=count)
     if count < 2 or not counts.all():
         raise InputError(
-            "At least two classes are needed, each with a matrix of positive weight; "
-            f"got counts {counts.tolist()}."
+            "At least two classes are needed, each with a matrix that holds data and has a "
+            f"positive weight; got counts {counts.tolist()}."
         )
     if training.zeros is not None and training.rank == len(training.channels):
         alive = counts.new_zeros(count, training.rank).index_add_(
@@ -239,6 +246,19 @@ def fit_discriminant(
         denoising: how far to shrink the noise in the centres; 0 for none. "auto" cross-validates.
         calibrate: divide the log-likelihoods by a cross-validated temperature.
     """
+    model = train_discriminant(X, labels, n, family, priors, sample_weight, denoising).model
+    return model if calibrate else model._replace(temperature=1.0)
+
+
+def train_discriminant(
+    X: Any,
+    labels: Any,
+    n: float | None,
+    family: DensityGenerator | None,
+    priors: Any,
+    sample_weight: Any,
+    denoising: float | str,
+) -> Trained:
     if family is not None:
         require_density(family, "Discriminant analysis", known=False)
     n, X = above(n, 0, "n", "positive"), as_array(X, "X")
@@ -257,7 +277,7 @@ def fit_discriminant(
         # Such a matrix has no majority of directions by which to tell an artefact.
         family = BetaPrime()
     if family is None:
-        filling = _FILLING * (1 - training.rank / p)
+        filling = training.filling()
         training, centers = _without_artefacts(training, classes, filling)
     else:
         filling, (n, family) = 0.0, _with_family(training, classes, n, family)
@@ -266,16 +286,15 @@ def fit_discriminant(
     model = Discriminant(*fields)._replace(filling=filling)
     if len(rows := classes.held_out(p)):
         levels = _LEVELS if isinstance(denoising, str) else (float(denoising),)
-        model = _validated(model, training, classes, rows, levels, n)
-    else:
-        if denoising != "auto" and denoising:
-            centers = denoised(centers, share.new_tensor([denoising]), masses)[0]
-            model = model._replace(centers=centers, denoising=float(denoising))
-        model = _without_held_out(model, n)
-        # New matrices will score less clearly than these.
-        some = slice(_MOST_ALONE)
-        found = calibrated(
-            model._scores(training.covariances[some])[None], classes.labels[some], share[some]
-        )
-        model = model._replace(temperature=float(found.temperatures))
-    return model if calibrate else model._replace(temperature=1.0)
+        return _validated(model, training, classes, rows, levels, n)
+    if denoising != "auto" and denoising:
+        centers = denoised(centers, share.new_tensor([denoising]), masses)[0]
+        model = model._replace(centers=centers, denoising=float(denoising))
+    model = _without_held_out(model, n)
+    # New matrices will score less clearly than these.
+    some = slice(_MOST_ALONE)
+    found = calibrated(
+        model._scores(training.covariances[some])[None], classes.labels[some], share[some]
+    )
+    model = model._replace(temperature=float(found.temperatures))
+    return Trained(model, training, classes, rows, share.new_zeros(0, count))

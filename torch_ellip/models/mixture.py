@@ -21,9 +21,10 @@ from ..linalg.basics import (
 from ..linalg.eigen import eigvalsh
 from ..linalg.factor import cholesky, whitener
 from .expectation import Components, Expectation
+from .inputs import Inputs, model_inputs
 from .scores import center_scores
 from .search import SEARCH_STEPS, best_start, improved, outlying
-from .subspace import Training, checked_covariances, on_channels, prepare_training
+from .subspace import Training, prepare_training
 
 # Restarts and shared parameters see at most this many matrices for each component.
 _SEARCH_SIZE = 500
@@ -56,22 +57,31 @@ class Mixture(NamedTuple):
     n_parameters: int
     iterations: int
 
-    def _logits(self, X: Any) -> tuple[Tensor, Tensor]:
-        covariances = on_channels(checked_covariances(X, p=self.p)[0], self.channels, self.centers)
-        scores = center_scores(covariances, self.centers, self.n, self.family)
-        return covariances, scores + self.proportions.log()
+    def _scores(self, X: Any) -> tuple[Inputs, Tensor]:
+        inputs = model_inputs(X, self.p, self.channels, self.centers[0])
+        return inputs, center_scores(inputs.covariances, self.centers, self.n, self.family)
 
     def logits(self, X: Any) -> Tensor:
-        """``(N, components)``, whose softmax is the posterior."""
-        return self._logits(X)[1]
+        """``(N, components)``, whose softmax is the posterior: the proportions, for no data."""
+        inputs, scores = self._scores(X)
+        return inputs.restored(scores, 0.0) + self.proportions.log()
+
+    def labels(self, X: Any) -> Tensor:
+        """The likeliest component of each matrix; −1 for no data."""
+        inputs, scores = self._scores(X)
+        return inputs.restored((scores + self.proportions.log()).max(-1).indices, -1)
 
     def score_samples(self, X: Any) -> Tensor:
-        """Each matrix's log-density; low for outliers.
+        """Each matrix's log-density; low for outliers, and −∞ for no data.
 
         It is taken against the invariant measure, so that it has no units and does not favour
         small matrices. If n ≤ p − 1 it is that of the singular law, up to a constant.
         """
-        covariances, logits = self._logits(X)
+        inputs, scores = self._scores(X)
+        found = self._log_densities(inputs.covariances, scores + self.proportions.log())
+        return inputs.restored(found, -math.inf)
+
+    def _log_densities(self, covariances: Tensor, logits: Tensor) -> Tensor:
         c, p, value = field_size(self.centers), len(self.channels), logits.logsumexp(-1)
         if self.n <= p - 1:
             inverse = whitener(self.centers.mean(0))

@@ -6,7 +6,7 @@ such as a source or a dead channel, and is left out for all the classes alike.
 """
 
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -24,12 +24,16 @@ _DEVIATIONS, _NEARLY_ALL, _REACH = 3.0, 0.99, 2.0
 _SIZE_TAILS = 4.0
 # Eigenvalues below this share of the largest are rounding.
 _FLOOR = 1e-14
+_LOG_NULL = math.log(1e3 * _FLOOR)
+
+
+def floored_log(values: Tensor) -> Tensor:
+    return values.maximum(_FLOOR * values.amax(-1, keepdim=True)).log()
 
 
 @fused(2, 2)
 def _log_values(x: Tensor, frame: Tensor) -> Tensor:
-    values = eigvalsh(hermitian_congruence(frame, x))
-    return values.maximum(_FLOOR * values.amax(-1, keepdim=True)).log()
+    return floored_log(eigvalsh(hermitian_congruence(frame, x)))
 
 
 def log_spectra(matrices: Tensor, whiteners: Tensor) -> Tensor:
@@ -39,9 +43,15 @@ def log_spectra(matrices: Tensor, whiteners: Tensor) -> Tensor:
     return torch.from_numpy(np.sort(logs.numpy())) if can_branch(logs) else logs.sort(-1).values
 
 
-def _about_the_median(logs: Tensor) -> Tensor:
+def without_null(logs: Tensor) -> Tensor:
+    """A direction that holds only rounding takes the least log eigenvalue that was observed."""
+    largest = logs.amax(-1, keepdim=True)
+    return logs.maximum(logs.where(logs > largest + _LOG_NULL, largest).amin(-1, keepdim=True))
+
+
+def _median(logs: Tensor) -> Tensor:
     p = logs.shape[-1]
-    return logs - (logs[..., p // 2, None] + logs[..., (p - 1) // 2, None]) / 2
+    return (logs[..., p // 2, None] + logs[..., (p - 1) // 2, None]) / 2
 
 
 @fused(1, 1, 1)
@@ -72,7 +82,7 @@ def _middle_and_spread(values: Tensor, share: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def _extremes(logs: Tensor) -> Tensor:
-    return _about_the_median(logs)[..., [-1, 0]].abs().movedim(-1, 0)
+    return (logs[..., [-1, 0]] - _median(logs)).abs().movedim(-1, 0)
 
 
 def holds_gross_artefact(logs: Tensor, share: Tensor) -> Tensor:
@@ -115,21 +125,26 @@ def usual_without_data(divergence: Tensor, dimension: int, p: int) -> Usual:
     return Usual(torch.ones_like(divergence), divergence, 0 * divergence, spread, none, none)
 
 
+@fused(2, 2, 0, 0, 0, 0, 0, 0, 0)
+def _scores(logs: Tensor, median: Tensor, precision: Tensor, *numbers: Tensor) -> Any:
+    usual = Usual(*(x[..., None] for x in numbers))
+    least, most = (logs - median).aminmax(dim=-2)
+    ones = torch.ones_like(least)
+    kept = ones.masked_fill((least > usual.above) | (most < -usual.below), 0)
+    # An artefact is in a few directions. A matrix that is unusual in most is judged whole.
+    kept = kept.masked_fill(kept.sum(-1, keepdim=True) < max(2, logs.shape[-1] / 2), 1)
+    divergences, sizes = misfit(logs, kept.unsqueeze(-2), usual.kappa.unsqueeze(-1))
+    # A matrix that fits no class well is noisier than usual, so it says less.
+    noise = (divergences.amin(-1, keepdim=True) / usual.divergence).clamp(1, None)
+    weight = precision[..., None] / noise
+    of_size = (1 + ((sizes - usual.size) / usual.size_spread).square() / _SIZE_TAILS).log()
+    return -weight * divergences - (_SIZE_TAILS + 1) / 2 * of_size, weight * usual.divergence
+
+
 def spectral_scores(logs: Tensor, usual: Usual, precision: Tensor) -> tuple[Tensor, Tensor]:
     """Log-likelihoods ``(..., N, classes)``, up to a constant, of ``log_spectra`` with those axes.
 
     Also what a usual divergence costs each matrix, ``(..., N, 1)``. ``usual`` and ``precision``,
     which is c·n/2, have the leading axes.
     """
-    kappa, divergence, size, spread, above, below = (x[..., None, None] for x in usual)
-    least, most = _about_the_median(logs).aminmax(dim=-2)
-    kept = (least <= above) & (most >= -below)
-    # An artefact is in a few directions. A matrix that is unusual in most is judged whole.
-    kept |= kept.sum(-1, keepdim=True) < max(2, logs.shape[-1] / 2)
-    kept = kept.to(logs.dtype).unsqueeze(-2)
-    divergences, sizes = misfit(logs, kept, kappa.unsqueeze(-1))
-    # A matrix that fits no class well is noisier than usual, so it says less.
-    noise = (divergences.amin(-1, keepdim=True) / divergence).clamp_min(1)
-    weight = precision[..., None, None] / noise
-    of_size = (_SIZE_TAILS + 1) / 2 * (((sizes - size) / spread).square() / _SIZE_TAILS).log1p()
-    return -weight * divergences - of_size, weight * divergence
+    return _scores(logs, _median(logs), *(x[..., None] for x in (precision, *usual)))

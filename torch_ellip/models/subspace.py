@@ -1,4 +1,4 @@
-"""Sample covariances as a model takes them: checked, and reduced to independent channels."""
+"""A training set of sample covariances, on its independent channels."""
 
 import math
 from typing import Any, NamedTuple
@@ -6,13 +6,12 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from .._arrays import as_array, as_shares, device_of, require_square
 from ..errors import InputError
+from ..estimators.any_rank import outer
 from ..estimators.center import center_fit, center_request
+from ..estimators.quick_center import quick_whitener
 from ..estimators.wishart import wishart_fit, wishart_request
 from ..families import DensityGenerator
-from ..fitting.failures import failure, sample_verdict
-from ..fitting.samples import MatrixSamples
 from ..fitting.settings import Settings
 from ..linalg.basics import (
     congruence,
@@ -23,44 +22,18 @@ from ..linalg.basics import (
     shrink,
     trace,
 )
-from ..linalg.defects import independent_channels, rank
-from ..linalg.factor import cholesky, failed, invert_lower
+from ..linalg.defects import channel_mixing, independent_channels, rank
+from ..linalg.factor import cholesky, failed, invert_lower, unwhiten
 from ..solver.collective import Ranks
+from .inputs import on_channels, with_data
 
 # Both are well below the sampling error of what they bound.
 CENTER_TOLERANCE = 1e-4
 PARAMETER_TOLERANCE = 2e-3
 # A channel is dead below this multiple of its usual variance.
 _DEAD = 1e-3
-
-
-def checked_covariances(
-    X: Any, hidden: Tensor | None = None, p: int | None = None
-) -> tuple[Tensor, torch.dtype]:
-    """``(N, p, p)`` in double precision, and the dtype whose rounding the values carry."""
-    array = as_array(X, "X")
-    require_square(tuple(array.shape), "X")
-    if array.ndim != 3 or array.shape[-1] != (p or array.shape[-1]):
-        size = p or "p"
-        raise InputError(f"X must have shape (N, {size}, {size}); got {tuple(array.shape)}.")
-    hidden = None if hidden is None else hidden[None]
-    samples = MatrixSamples(array[None], 1.0, hidden, device_of(array), Ranks())
-    with torch.no_grad():
-        faults = samples.defects(trusted=False)
-    if faults is not None and (packed := int(sample_verdict(faults, samples.ranks))):
-        raise failure(packed, "X", (), samples.p, samples.ranks)
-    blocks = list(samples.blocks())
-    return (blocks[0] if len(blocks) == 1 else torch.cat(blocks, 1))[0], samples.result_dtype
-
-
-def on_channels(covariances: Tensor, channels: Tensor, like: Tensor | None = None) -> Tensor:
-    if like is not None and (like.is_complex() != covariances.is_complex()):
-        if covariances.is_complex():
-            raise InputError("X is complex, but the model was fitted to real data. Fit it again.")
-        covariances = covariances.to(like.dtype)
-    if len(channels) == covariances.shape[-1]:
-        return covariances
-    return covariances[:, channels[:, None], channels]
+# A null space is filled with this much of a centre, times its share of the channels.
+_FILLING = 0.3
 
 
 def trusted_fit(S: Tensor, n: Any, family: DensityGenerator, weights: Tensor, tol: float) -> Any:
@@ -83,8 +56,28 @@ class Training(NamedTuple):
     # Which matrices had full rank before any shrinkage, and the typical rank.
     regular: Tensor
     rank: int
+    # The matrices before any shrinkage, and the map from ``channels`` back to all, if they differ.
+    given: Tensor
+    mixing: Tensor | None
     # Which of their channels were zero, if any matrix was singular.
     zeros: Tensor | None = None
+
+    @property
+    def p(self) -> int:
+        """The size of the input."""
+        return len(self.channels if self.mixing is None else self.mixing)
+
+    def center(self, tol: float = CENTER_TOLERANCE) -> Tensor:
+        """That of ``fit_center``. Channels are first scaled, so not even its error has units."""
+        units = outer((self.share @ diagonal(self.covariances).log() / 2).exp())
+        standard = self.covariances / units
+        frame = quick_whitener(standard, Ranks(), tol, self.share)
+        found = trusted_center(standard, self.share, tol) if frame is None else unwhiten(frame)
+        return found * units
+
+    def filling(self) -> float:
+        """How much of a centre it takes to keep the matrices' null spaces from swamping them."""
+        return _FILLING * (1 - self.rank / len(self.channels))
 
     def known_n(self, n: float | None) -> float | None:
         """A likelihood cannot estimate n from singular matrices, but their rank is n."""
@@ -154,18 +147,14 @@ def has_dead_channel(training: Training) -> Tensor:
 
 def prepare_training(X: Any, sample_weight: Any, groups: int) -> Training:
     """``groups`` is the number of centres to be fitted."""
-    array = as_array(X, "X")
-    if not array.ndim or not len(array):
-        raise InputError("X holds no matrices. It must have shape (N, p, p), with N at least 1.")
-    share = as_shares(sample_weight, len(array), device_of(array), "sample_weight")
-    if share.ndim != 1:
+    inputs, weights = with_data(X, sample_weight)
+    if not len(weights):
         raise InputError(
-            f"sample_weight must have shape ({len(array)},); got {tuple(share.shape)}."
+            "X holds no matrices, or each is all zero, is all NaN, or has a sample_weight of 0. "
+            "Give it one that holds data."
         )
-    (kept,) = share.nonzero(as_tuple=True)
-    covariances, dtype = checked_covariances(array, share == 0 if len(kept) < len(share) else None)
-    if len(kept) < len(share):
-        covariances, share = covariances[kept], share[kept]
+    covariances, dtype, kept = inputs.covariances, inputs.dtype, inputs.rows()
+    share = weights / weights.sum()
     mean = torch.tensordot((share / trace(covariances)).to(covariances.dtype), covariances, 1)
     alive = ~_stuck_channels(covariances)
     mean = mean * alive * alive.unsqueeze(-1)
@@ -175,8 +164,9 @@ def prepare_training(X: Any, sample_weight: Any, groups: int) -> Training:
         channels = kept.new_tensor(independent_channels(mean, precision))
         reduced = on_channels(covariances, channels)
         regular = ~failed(cholesky(reduced))
+        origin = reduced, None if reduced is covariances else channel_mixing(mean, channels)
         if regular.all():
-            return Training(reduced, share, kept, channels, regular, len(channels))
+            return Training(reduced, share, kept, channels, regular, len(channels), *origin)
 
     ranks = rank(reduced, dtype).clamp_min(1)
     # A dead channel lowers the rank, but not the number of samples behind a matrix.
@@ -190,6 +180,5 @@ def prepare_training(X: Any, sample_weight: Any, groups: int) -> Training:
     whitened = shrink(
         congruence(invert_lower(factor), reduced), amount * (~regular).to(share.dtype)
     )
-    return Training(
-        hermitian(congruence(factor, whitened)), share, kept, channels, regular, typical, zeros
-    )
+    filled = hermitian(congruence(factor, whitened))
+    return Training(filled, share, kept, channels, regular, typical, *origin, zeros)

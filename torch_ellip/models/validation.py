@@ -3,12 +3,17 @@
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
+import numpy as np
+import scipy.optimize
+import scipy.special
 import torch
 from torch import Tensor
 
 FOLDS = 8
 # The most matrices to hold out, the fewest that a cap may leave, and the cap on the eigenvalues.
 _HELD_OUT, _FEWEST_HELD_OUT, _EIGENVALUES = 1000, 64, 2**17
+# The precision of the prior on the weights of blended scores.
+_BLEND_PRECISION = 4.0
 
 
 class Classes(NamedTuple):
@@ -75,18 +80,16 @@ def _least(
 
 
 class Calibration(NamedTuple):
-    """Each candidate's temperature, how much of the allowances it takes, and its log-loss."""
+    """Each candidate's temperature, the allowances that it takes, its log-loss and its logits."""
 
     temperatures: Tensor
     allowed: Tensor
     losses: Tensor
+    logits: Tensor
 
 
-def calibrated(
-    scores: Tensor, labels: Tensor, share: Tensor, allowances: Tensor | None = None
-) -> Calibration:
-    """Of ``scores`` ``(candidates, N, classes)``, plus some multiple of ``allowances``."""
-    classes, share = scores.shape[-1], share / share.sum()
+def _targets(labels: Tensor, share: Tensor, classes: int) -> tuple[Tensor, Tensor]:
+    """The probabilities ``(classes, N)`` to aim for, and the classes' log frequencies."""
     frequencies = share.new_zeros(classes).index_add_(0, labels, share)
     # As in Platt's scaling, N correct answers do not justify certainty.
     doubt = (present := int(frequencies.count_nonzero())) / (len(labels) + present) / 2
@@ -94,22 +97,59 @@ def calibrated(
     frequencies = frequencies.masked_fill(frequencies == 0, 1 / present)
     frequencies = (frequencies / frequencies.sum()).unsqueeze(-1)
     targets = torch.nn.functional.one_hot(labels, classes).T * (1 - doubt) + doubt * frequencies
-    offset = frequencies.log()
+    return targets, frequencies.log()
+
+
+def as_priors_say(labels: Tensor, share: Tensor, priors: Tensor) -> Tensor:
+    """Shares under which each class counts as its prior says, however many matrices it has."""
+    masses = torch.zeros_like(priors).index_add_(0, labels, share)
+    found = share * (priors.clamp_min(1e-9) / masses)[labels]
+    return found / found.sum()
+
+
+def calibrated(
+    scores: Tensor, labels: Tensor, share: Tensor, allowances: Tensor | None = None
+) -> Calibration:
+    """Of ``scores`` ``(candidates, N, classes)``, plus some multiple of ``allowances``."""
+    share = share / share.sum()
+    targets, offset = _targets(labels, share, scores.shape[-1])
     scores = (scores - scores.amax(-1, keepdim=True)).mT.contiguous()
     extra = None if allowances is None else allowances.mT.contiguous()
 
-    def loss(log_temperature: Tensor, allowed: Tensor) -> Tensor:
+    def logits(log_temperature: Tensor, allowed: Tensor) -> Tensor:
         own = scores if extra is None else scores + allowed[..., None, None] * extra
-        logits = own / log_temperature.exp()[..., None, None] + offset
-        return -(logits.log_softmax(-2) * targets).sum(-2) @ share
+        return own / log_temperature.exp()[..., None, None]
+
+    def loss(log_temperature: Tensor, allowed: Tensor) -> Tensor:
+        return (
+            -((logits(log_temperature, allowed) + offset).log_softmax(-2) * targets).sum(-2) @ share
+        )
 
     start = scores.abs().mean((-2, -1)).clamp_min(1e-12).log()
     allowed = torch.ones_like(start)
     found, losses = _least(lambda x: loss(x, allowed), start, 8.0)
     # With a class unseen, the best balance would be to turn it down.
-    if extra is not None and present == classes:
+    if extra is not None and len(labels.unique()) == len(offset):
         # However poor the scores, they must still count enough to be balanced.
         warm = torch.minimum(found, start)
         allowed, _ = _least(lambda x: loss(warm, x), allowed, 1.0)
         found, losses = _least(lambda x: loss(x, allowed), start, 8.0)
-    return Calibration(found.exp(), allowed, losses)
+    return Calibration(found.exp(), allowed, losses, logits(found, allowed).mT)
+
+
+def blend_weights(scores: Tensor, expected: Tensor, labels: Tensor, share: Tensor) -> Tensor:
+    """The non-negative weights, near those ``expected``, of ``scores`` ``(..., N, classes)``."""
+    offset = _targets(labels, share, scores.shape[-1])[1]
+    right = torch.nn.functional.one_hot(labels, len(offset)).T
+    own, rest, aims, counts, start = (
+        x.numpy(force=True) for x in (scores.mT, offset, right, share * len(share), expected)
+    )
+
+    def loss(weights: np.ndarray) -> tuple[float, np.ndarray]:
+        logs = scipy.special.log_softmax(rest + np.tensordot(weights, own, 1), 0)
+        pull = _BLEND_PRECISION * (weights - start)
+        value = pull @ (weights - start) / 2 - (aims * logs).sum(0) @ counts
+        return value, pull + np.tensordot(own, (np.exp(logs) - aims) * counts)
+
+    bounds = [(0, None)] * len(start)
+    return share.new_tensor(scipy.optimize.minimize(loss, start, jac=True, bounds=bounds).x)

@@ -9,9 +9,10 @@ from sklearn.utils import check_random_state
 from ..families import DensityGenerator
 from ..models import Mixture, fit_mixture
 from .base import StackEstimator
+from .families import FamilyEstimator, as_family
 
 
-class WishartMixture(ClusterMixin, StackEstimator):
+class WishartMixture(ClusterMixin, FamilyEstimator, StackEstimator):
     """Cluster sample covariances ``(N, p, p)``, real or complex.
 
     The arguments are those of ``torch_ellip.models.fit_mixture``, with ``random_state`` for its
@@ -23,7 +24,7 @@ class WishartMixture(ClusterMixin, StackEstimator):
         self,
         n_components: int = 2,
         n: float | None = None,
-        family: DensityGenerator | None = None,
+        family: DensityGenerator | str | None = None,
         *,
         hard: bool = False,
         n_init: int = 8,
@@ -50,7 +51,7 @@ class WishartMixture(ClusterMixin, StackEstimator):
             X,
             self.n_components,
             self.n,
-            self.family,
+            as_family(self.family),
             hard=self.hard,
             n_init=self.n_init,
             sample_weight=sample_weight,
@@ -65,8 +66,9 @@ class WishartMixture(ClusterMixin, StackEstimator):
         return self
 
     def predict(self, X: Any) -> np.ndarray:
+        """A matrix that holds no data gets the label −1."""
         model, X = self._model(Mixture, X)
-        return model.logits(X).numpy(force=True).argmax(-1)
+        return model.labels(X).numpy(force=True)
 
     def predict_proba(self, X: Any) -> np.ndarray:
         model, X = self._model(Mixture, X)
