@@ -31,11 +31,17 @@ CENTRES = {
     "sqrtm": lambda S: (root := te.linalg.sqrtm(S)) @ root,
 }
 # From matrices to numbers that no congruence changes.
-DECISIONS = {
+MODELS = {
+    "classifier": lambda S: sklearn.CovarianceClassifier().fit(S, labels(S)).predict_proba(S),
+    "detector": lambda S: sklearn.ArtefactDetector().fit(S).score_samples(S),
+    "TangentSpace": lambda S: np.linalg.norm(sklearn.TangentSpace().fit_transform(S), axis=1),
+    "Recenter": lambda S: np.linalg.norm(sklearn.Recenter().fit_transform(S), axis=(1, 2)),
     "discriminant": lambda S: (
         sklearn.WishartDiscriminantAnalysis().fit(S, labels(S)).predict_proba(S)
     ),
     "mixture": lambda S: sklearn.WishartMixture(2, random_state=0).fit(S).score_samples(S),
+}
+DECISIONS = MODELS | {
     "outliers": lambda S: diagnostics.outlier_p_values(S, te.fit_wishart(S, 10, STUDENT)),
     "outliers of a centre": lambda S: diagnostics.outlier_p_values(S, te.fit_center(S)),
     "default change_test": lambda S: diagnostics.change_test(S[:9], S[9:], 10).statistic,

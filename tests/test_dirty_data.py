@@ -66,9 +66,12 @@ def test_a_channel_dead_in_one_trial_keeps_the_others_units(trials, family, valu
 def test_covariances_that_do_not_exist_are_refused(trials):
     with pytest.raises(te.EllipError, match="shrinkage"):
         Covariances(te.Tyler()).transform(trials[:10, :, :8])
+
+
+def test_a_flat_stretch_is_left_out_of_its_trial(trials):
+    expected = Covariances().transform([*trials[:3], trials[3, :, :40], trials[4]])
     trials[3, :, 40:] = 0
-    with pytest.raises(te.InputError, match=r"X\[3\] degenerates.*flat stretch"):
-        Covariances().transform(trials[:5])
+    assert_close(Covariances().transform(trials[:5]), expected, 1e-7)
 
 
 @pytest.mark.parametrize("kind", [torch.float16, torch.bfloat16, F32])

@@ -6,8 +6,8 @@ import torch
 from support import F64, STUDENT, assert_close, assert_same_scatter, forms, matrices, spd, vectors
 
 import torch_ellip as te
-from torch_ellip._geoopt import ManifoldParameter, RiemannianAdam
-from torch_ellip.optim import RiemannianCG
+from torch_ellip._geoopt import ManifoldParameter
+from torch_ellip.optim import RiemannianAdam, RiemannianCG
 
 geoopt = pytest.importorskip("geoopt")
 RULES = ["hestenes-stiefel", "polak-ribiere", "fletcher-reeves"]

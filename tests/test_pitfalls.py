@@ -6,7 +6,7 @@ tested beside the code that they concern.
 
 import pytest
 import torch
-from entries import CENTRES, DECISIONS, SCATTERS, SIGNALS, labels, tensor
+from entries import CENTRES, DECISIONS, MODELS, SCATTERS, SIGNALS, labels, tensor
 from support import STUDENT, assert_close, assert_same_scatter, double, matrices, sym, vectors
 
 import torch_ellip as te
@@ -47,8 +47,19 @@ def test_volts_and_teslas(scale, single):
             assert_close(entry(x * scale**0.5) / scale, entry(x), 1e-4)
 
 
-@each({k: v for k, v in (CHECKED | ONE_AT_A_TIME).items() if k != "sqrtm"})
-@pytest.mark.parametrize("factor", [-1e-10, 0])
+REFUSING = {k: v for k, v in (CHECKED | ONE_AT_A_TIME).items() if k != "sqrtm"}
+
+
+# To a model, zeros stand for no data.
+@pytest.mark.parametrize(
+    ("entry", "factor"),
+    [
+        pytest.param(entry, factor, id=f"{name}-{factor}")
+        for name, entry in REFUSING.items()
+        for factor in (-1e-10, 0)
+        if factor or name not in MODELS
+    ],
+)
 @pytest.mark.parametrize("scale", [1, 1e-20])
 def test_tiny_negative_and_zero_matrices_are_refused(entry, factor, scale, dtype):
     S = matrices(20, 5, dtype=dtype)

@@ -2,7 +2,6 @@
 
 from functools import partial
 
-import geoopt
 import spd_learn.functional as spd_learn
 import torch
 from pyriemann.geometry.base import logm
@@ -14,6 +13,7 @@ import torch_ellip as te
 
 from .harness import Row, short, with_backward
 from .inputs import spd
+from .peers import geoopt
 
 SHAPES = [(4096, 3), (1000, 8), (256, 22), (200, 32), (64, 64)]
 OURS, THEIRS = te.manifolds.PositiveDefinite(), geoopt.SymmetricPositiveDefinite()

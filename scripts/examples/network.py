@@ -4,7 +4,6 @@ import numpy as np
 import spd_learn.modules as theirs
 import torch
 from benchmarks.inputs import as_real
-from geoopt.optim import RiemannianAdam
 from real_data import polsar_split, ssvep_splits
 from reporting import panels, print_table, save
 
@@ -30,7 +29,7 @@ def corrupted(X):
 
 
 def trained(model, X, y):
-    optimizer = RiemannianAdam(model.parameters(), lr=RATE)
+    optimizer = te.optim.RiemannianAdam(model.parameters(), lr=RATE)
     for _ in range(STEPS):
         optimizer.zero_grad()
         torch.nn.functional.cross_entropy(model(X), y).backward()

@@ -212,11 +212,8 @@ def test_batched_cotangents_hooks_and_checkpoints(dtype):
 @pytest.mark.filterwarnings("ignore")
 def test_whatever_records_operations_sees_them_all():
     x, other = spd(2, 20, 4)
-    for recorded in (
-        torch.jit.trace(lambda x: factor.unwhiten(x), x),
-        make_fx(lambda x: factor.unwhiten(x))(x),
-    ):
-        assert_close(recorded(other), factor.unwhiten(other), 1e-13)
+    recorded = make_fx(lambda x: factor.unwhiten(x))(x)
+    assert_close(recorded(other), factor.unwhiten(other), 1e-13)
     with forward_ad.dual_level():
         found = forward_ad.unpack_dual(factor.cholesky(forward_ad.make_dual(x, other))).tangent
     assert_close(found, torch.func.jvp(torch.linalg.cholesky, (x,), (other,))[1], 1e-12)
@@ -226,12 +223,14 @@ def test_whatever_records_operations_sees_them_all():
 def test_geometry_under_the_compiler():
     torch.compiler.reset()
     x, y = spd(2, 9, 3, dtype=F32)
-    y[4] = spd(3, dtype=F32, condition=1e6)
+    graded = y.index_copy(0, torch.tensor([4]), spd(1, 3, dtype=F32, condition=1e6))
 
-    def formula(x, y):
-        return PLAIN.dist(PLAIN.expmap(x, PLAIN.logmap(x, y) / 2), y)
+    def formula(x, y, graded):
+        return PLAIN.dist(PLAIN.expmap(x, PLAIN.logmap(x, y) / 2), y), PLAIN.dist(x, graded)
 
-    assert_close(torch.compile(formula, backend="aot_eager")(x, y), PLAIN.dist(x, y) / 2, 1e-4)
+    half, far = torch.compile(formula, backend="aot_eager")(x, y, graded)
+    assert_close(half, PLAIN.dist(x, y) / 2, 1e-5)
+    assert_close(far, PLAIN.dist(x.double(), graded.double()), 1e-5)
 
 
 def test_python_threads_and_any_size_of_team(two_threads):

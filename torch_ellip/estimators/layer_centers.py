@@ -16,7 +16,8 @@ from ..solver.collective import Ranks
 from .any_rank import ESCALATION, channel_scales, least_shrinkage, outer
 from .center import center_request, solve_center
 from .fields import Fields
-from .quick_center import quick_whitener
+from .groups import Groups
+from .quick_center import ROUGH, quick_whitener
 from .shrinkage import with_chosen_shrinkage
 from .wishart import wishart_request
 
@@ -88,6 +89,26 @@ def robust_center(
 
 
 @eager
+def group_whiteners(
+    matrices: Tensor,
+    groups: Groups,
+    n: float,
+    family: DensityGenerator | None,
+    settled: float = ROUGH,
+) -> Center:
+    """The whiteners of the robust centres of the groups of ``(K, p, p)``."""
+    if family is None and (frame := quick_whitener(matrices, groups, settled)) is not None:
+        return Center(frame, None)
+    if groups.codes is None:
+        return robust_center(matrices, n, family, process_group=groups.ranks.group)
+    sizes = groups.codes.bincount(minlength=groups.count).tolist()
+    parts = matrices[groups.codes.argsort(stable=True)].split(sizes)
+    found = [robust_center(x, n, family, process_group=groups.ranks.group) for x in parts]
+    empty = torch.tensor([x.empty is not None for x in found], device=matrices.device)
+    return Center(torch.stack([x.whitener for x in found]), empty if empty.any() else None)
+
+
+@eager
 def _in_plain_steps(matrices: Tensor, weights: Any) -> Tensor | None:
     """As accurate as a fit in that precision."""
     settled, share = 1e-4 if matrices.dtype.to_real() == torch.float32 else 1e-8, None
@@ -97,7 +118,7 @@ def _in_plain_steps(matrices: Tensor, weights: Any) -> Tensor | None:
             return None
         share = (weights / weights.sum(-1, keepdim=True)).to(matrices.dtype.to_real())
     with without_autocast(matrices.device):
-        return quick_whitener(matrices, Ranks(), settled, share)
+        return quick_whitener(matrices, Groups(Ranks()), settled, share)
 
 
 def pooled_center(

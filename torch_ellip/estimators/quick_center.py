@@ -13,7 +13,7 @@ from ..linalg.basics import field_size, frobenius_inner, hermitian, identity_lik
 from ..linalg.defects import condition, singular_condition
 from ..linalg.factor import cholesky, invert_lower, whitener
 from ..linalg.fusion import fused
-from ..solver.collective import Ranks
+from .groups import Groups
 from .sizes import typical_size
 
 # A step whose log eigenvalues have this root mean square leaves about a quarter of it.
@@ -47,21 +47,21 @@ def _step(frame: Tensor, resolvents: Tensor, weights: Tensor) -> tuple[Tensor, T
 
 
 def quick_whitener(
-    matrices: Tensor, ranks: Ranks, settled: float = ROUGH, share: Tensor | None = None
+    matrices: Tensor, groups: Groups, settled: float = ROUGH, share: Tensor | None = None
 ) -> Tensor | None:
     """Of each set ``(..., K, p, p)``, in its precision. None if one needs the engine."""
     if share is None:
-        count = ranks.sum(matrices.real.new_full((), matrices.shape[-3]))
-        share = count.reciprocal().expand(matrices.shape[:-2])
-    frame = _start(ranks.sum(_over_trace(matrices, share).sum(-3)))
+        ones = matrices.real.new_ones(matrices.shape[:-2])
+        share = ones / groups.each(groups.total(ones))
+    frame = _start(groups.total(_over_trace(matrices, share), 2))
     # Steps that do not halve each time are better left to the engine.
     for _ in range(2 + math.ceil(-math.log2(settled))):
-        found = terms(matrices, frame, share)
-        sums = ranks.sum(found.resolvents.sum(-3)), ranks.sum(found.weights.sum(-1))
+        found = terms(matrices, groups.each(frame, 2), share)
+        sums = groups.total(found.resolvents, 2), groups.total(found.weights)
         frame, length = _step(frame, *sums)
         if (moved := float(length.max())) < settled:
-            fixed = matrices.shape[-1], field_size(matrices), ranks
-            size = typical_size(found.sizes, found.spreads, share, *fixed)
+            fixed = matrices.shape[-1], field_size(matrices), groups.ranks
+            size = typical_size(found.sizes, found.spreads, groups.rows(share), *fixed)
             return frame * size.rsqrt().unsqueeze(-1)
         if math.isnan(moved):
             break

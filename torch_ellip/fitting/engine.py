@@ -68,7 +68,7 @@ def _same_history(parts: list[Solution]) -> list[Solution]:
     return [part._replace(history=x) for part, x in zip(parts, padded)] or parts
 
 
-def eager(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
+def eager[**Arguments, Result](function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
     """Run an estimator as plain code, whatever traces or restricts its caller."""
 
     @functools.wraps(function)

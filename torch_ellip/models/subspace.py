@@ -9,6 +9,7 @@ from torch import Tensor
 from ..errors import InputError
 from ..estimators.any_rank import outer
 from ..estimators.center import center_fit, center_request
+from ..estimators.groups import Groups
 from ..estimators.quick_center import quick_whitener
 from ..estimators.wishart import wishart_fit, wishart_request
 from ..families import DensityGenerator
@@ -71,7 +72,7 @@ class Training(NamedTuple):
         """That of ``fit_center``. Channels are first scaled, so not even its error has units."""
         units = outer((self.share @ diagonal(self.covariances).log() / 2).exp())
         standard = self.covariances / units
-        frame = quick_whitener(standard, Ranks(), tol, self.share)
+        frame = quick_whitener(standard, Groups(Ranks()), tol, self.share)
         found = trusted_center(standard, self.share, tol) if frame is None else unwhiten(frame)
         return found * units
 

@@ -1,27 +1,58 @@
 """Robust batch normalization."""
 
+import math
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Self
 
 import torch
 from torch import Tensor
 
 from .._arrays import double_dtype, without_autocast
 from ..errors import InputError
-from ..estimators.layer_centers import robust_center
-from ..estimators.quick_center import quick_whitener
+from ..estimators.groups import Groups
+from ..estimators.layer_centers import group_whiteners
 from ..families import DensityGenerator
 from ..fitting.engine import eager
-from ..linalg.basics import hermitian
-from ..linalg.factor import whitener
+from ..linalg.basics import congruence, hermitian, identity_like, trace
+from ..linalg.factor import unwhiten, whitener
 from ..linalg.products import sandwich
 from ..manifolds import PositiveDefinite
 from ..solver.collective import Ranks
 from .base import WishartLayer, as_matrices, promoted
-from .running import FIRST_REACH, followed
+from .dispersion import Spread
+from .domains import DomainTable, grouped
+from .running import FIRST_REACH, Running
 
-# How many batches of one may lie between a checkpointed pass and its backward.
+# How many small batches may lie between a checkpointed pass and its backward.
 _REMEMBERED = 64
+# The centre of fewer matrices of a domain would take much of what tells them apart.
+_FEWEST_IN_A_BATCH, _FEWEST_TO_ADAPT = 8, 4
+_ADAPTED = 1e-4
+
+
+def _whitener(running: Running, flat: Tensor) -> Tensor:
+    return whitener(running.center.to(double_dtype(flat.dtype)))
+
+
+def _mapped(flat: Tensor, groups: Groups, factors: Tensor) -> Tensor:
+    """factorᴴ · x · factor, with the factor of each matrix's group."""
+    factors = factors.to(flat.dtype)
+    if groups.codes is None:
+        return sandwich(flat, factors)
+    return congruence(groups.each(factors.mH, 2), flat)
+
+
+def _too_small(flat: Tensor, groups: Groups, empty: Tensor | None) -> Tensor | None:
+    """Which groups take their running statistics. None if none does."""
+    if groups.codes is None:
+        alone = len(flat) < 2 and groups.ranks.size == 1
+        return flat.new_ones((), dtype=torch.bool) if alone else empty
+    small = groups.total(trace(flat.detach()).ne(0).long()) < _FEWEST_IN_A_BATCH
+    return small if small.any() else None
+
+
+def _fingerprint(flat: Tensor) -> Tensor:
+    return trace(flat.detach())
 
 
 class WishartBatchNorm(WishartLayer):
@@ -29,6 +60,11 @@ class WishartBatchNorm(WishartLayer):
 
     All leading dimensions count as the batch, and gradients pass through its centre. A batch of
     one, which would always map to the bias, uses the running centre.
+
+    ``forward(x, domains)`` takes an integer for each matrix, such as its recording, or one for all.
+    Each domain then has its own statistics (Kobler, Hirayama, Zhao and Kawanabe, 2022), which the
+    ``state_dict`` holds. One with fewer than 8 matrices in a batch uses its running ones. Before
+    evaluating a new domain, call ``adapt``.
 
     Args:
         p: the size of the matrices.
@@ -41,13 +77,20 @@ class WishartBatchNorm(WishartLayer):
         affine: learn the bias. The parameter is ``bias_root``, whose square stays semidefinite
             under any optimizer.
         process_group: compute the centre over this group's ranks, as ``SyncBatchNorm`` does.
+        dispersion: also raise the centred matrices to the power that brings their typical root
+            mean square log eigenvalue to exp(``log_spread``), which starts at 1 and is learned if
+            ``affine``.
     """
 
     bias_root: Tensor | None
     running_center: Tensor
     running_reach: Tensor
     num_batches_tracked: Tensor
-    _used: tuple[tuple[Tensor, Tensor], ...] = ()
+    running_log_dispersion: Tensor
+    log_spread: Tensor | None
+    dispersion = False
+    _domains: DomainTable | None = None
+    _replays: tuple[tuple[Tensor, Running], ...] = ()
 
     def __init__(
         self,
@@ -58,6 +101,7 @@ class WishartBatchNorm(WishartLayer):
         affine: bool = True,
         process_group: Any = None,
         *,
+        dispersion: bool = False,
         device: Any = None,
         dtype: Any = None,
     ) -> None:
@@ -70,75 +114,181 @@ class WishartBatchNorm(WishartLayer):
             self._register_on_manifold("bias_root", identity.clone(), PositiveDefinite())
         else:
             self.register_parameter("bias_root", None)
-        self.register_buffer("running_center", identity)
-        self.register_buffer("running_reach", identity.real.new_full((), FIRST_REACH))
-        self.register_buffer(
-            "num_batches_tracked", torch.zeros((), dtype=torch.long, device=device)
-        )
+        fresh, self.dispersion = Running.fresh(identity), dispersion
+        self.register_buffer("running_center", fresh.center)
+        self.register_buffer("running_reach", fresh.reach)
+        self.register_buffer("num_batches_tracked", fresh.count)
+        if dispersion:
+            self.register_buffer("running_log_dispersion", fresh.log_dispersion)
+            spread = torch.nn.Parameter(identity.real.new_zeros(1)) if affine else None
+            self.register_parameter("log_spread", spread)
 
     @torch.no_grad()
     def reset_parameters(self) -> None:
-        self.running_center.zero_().diagonal().fill_(1)
-        self.running_reach.fill_(FIRST_REACH)
-        self.num_batches_tracked.zero_()
+        self._domains = None
+        self._write(None, self._fresh())
         if self.bias_root is not None:
             self.bias_root.copy_(self.running_center)
+        if self.dispersion and self.log_spread is not None:
+            self.log_spread.zero_()
 
     def _added_buffers(self, stored: Callable[[str], Tensor | None]) -> dict[str, Tensor]:
         center = stored("running_center")
         return {} if center is None else {"running_reach": center.real.new_full((), FIRST_REACH)}
 
+    def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
+        super()._save_to_state_dict(destination, prefix, keep_vars)
+        if self._domains is not None:
+            destination.update(self._domains.state(prefix))
+
+    def _load_from_state_dict(self, *args: Any, **kwargs: Any) -> None:
+        state, prefix = args[:2]
+        table = DomainTable.taken_from(state, prefix)
+        super()._load_from_state_dict(*args, **kwargs)
+        if getattr(state.get(prefix + "running_center"), "shape", None) == (self.p, self.p):
+            self._domains = table and table.like(self._fresh())
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        super()._apply(fn, recurse)
+        table = self._domains
+        is_kept = table is not None and not table.running.count.is_meta
+        self._domains = table.like(self._fresh()) if table and is_kept else None
+        return self
+
+    def _fresh(self, *shape: int) -> Running:
+        return Running.fresh(identity_like(self.running_center), *shape)
+
+    def _table(self, new: list[int]) -> DomainTable:
+        return (self._domains or DomainTable((), self._fresh(0))).including(new, self._fresh)
+
+    def _read(self, labels: list[int] | None) -> Running:
+        if labels is not None:
+            return self._table(labels if self.training else []).read(labels)
+        if self._domains is not None and not (self.training or self.num_batches_tracked):
+            raise InputError(
+                "This layer has statistics only for domains, so pass domains. Or call adapt(x) "
+                "first, to set those that it uses without them."
+            )
+        reach = self.running_reach.real
+        dispersion = self.running_log_dispersion.real if self.dispersion else reach
+        return Running(self.running_center, reach, self.num_batches_tracked, dispersion)
+
     @torch.no_grad()
-    def _track(self, frame: Tensor) -> None:
-        self.num_batches_tracked += 1
-        wide = double_dtype(frame.dtype)
-        state = self.running_center.to(wide), self.running_reach.real.double()
-        center, reach = followed(
-            *state, frame.to(wide), self.num_batches_tracked.double(), self.momentum
-        )
-        self.running_center.copy_(center)
-        self.running_reach.copy_(reach)
+    def _write(self, labels: list[int] | None, running: Running) -> None:
+        if labels is not None:
+            self._domains = self._table(labels).written(labels, running)
+            return
+        self.running_center.copy_(running.center)
+        self.running_reach.copy_(running.reach)
+        self.num_batches_tracked.copy_(running.count)
+        if self.dispersion:
+            self.running_log_dispersion.copy_(running.log_dispersion)
 
-    @eager
-    def _batch_whitener(self, flat: Tensor, ranks: Ranks) -> Tensor | None:
-        """None for a batch that is empty or all zero."""
-        n, family = self._model(flat)
-        if family is None and (frame := quick_whitener(flat, ranks)) is not None:
-            return frame
-        center = robust_center(flat, n, family, process_group=self.process_group)
-        return center.whitener if center.empty is None else None
-
-    def _whitener(self, flat: Tensor) -> Tensor:
-        ranks = Ranks(self.process_group) if self.training else None
-        if ranks is not None and (frame := self._batch_whitener(flat, ranks)) is not None:
-            if self._learns:
-                self._track(frame)
-            if len(flat) > 1 or ranks.size > 1:
-                return frame
-        frame = whitener(self.running_center.to(double_dtype(flat.dtype)))
-        return self._as_first_used(flat, frame) if self.training else frame
-
-    @eager
-    def _as_first_used(self, flat: Tensor, frame: Tensor) -> Tensor:
-        """A checkpoint repeats a pass, maybe after later ones have moved the running centre."""
-        if len(flat) != 1:
-            return frame
-        if self._learns:
-            self._used = (*self._used[1 - _REMEMBERED :], (flat.detach().clone(), frame))
-            return frame
-        alike = (pair for pair in reversed(self._used) if pair[0].device == flat.device)
-        return next((used for x, used in alike if torch.equal(x, flat)), frame)
-
-    def forward(self, x: Tensor) -> Tensor:
+    def _checked(self, x: Any) -> Tensor:
         x, stored = promoted(as_matrices(x, self.p), self.running_center)
         if stored.is_complex() and not self.running_center.is_complex():
             raise InputError(f"The input is complex. Build this layer with dtype={x.dtype}.")
-        flat = x.reshape(-1, self.p, self.p)
+        return x
+
+    def _grouped(self, x: Tensor, domains: Any, ranks: Ranks) -> tuple[list[int] | None, Groups]:
+        return (None, Groups(ranks)) if domains is None else eager(grouped)(domains, x, ranks)
+
+    @eager
+    def _as_first_used(self, flat: Tensor, running: Running | None = None) -> Running | None:
+        """A checkpoint repeats a pass, maybe after later ones have moved the statistics."""
+        if running is not None:
+            kept = _fingerprint(flat), Running(*(x.clone() for x in running))
+            self._replays = (*self._replays[1 - _REMEMBERED :], kept)
+            return None
+        key = _fingerprint(flat)
+        alike = (pair for pair in reversed(self._replays) if pair[0].device == key.device)
+        return next((used for x, used in alike if torch.equal(x, key)), None)
+
+    def _in_training(self, flat: Tensor, labels: list[int] | None, groups: Groups) -> Tensor:
+        running, learns = self._read(labels), self._learns
+        frame, empty = group_whiteners(flat, groups, *self._model(flat))
+        small = _too_small(flat, groups, empty)
+        if learns:
+            running = running.after_center(frame, empty, self.momentum)
+        elif small is not None:
+            running = self._as_first_used(flat) or running
+        if small is not None:
+            frame = torch.where(small[..., None, None], _whitener(running, flat), frame)
+        spread = log_powers = None
+        if self.dispersion:
+            spread = Spread.of(_mapped(flat, groups, frame.mH))
+            found = spread.log_dispersions(groups)
+            if learns:
+                # A first matrix alone is its own centre.
+                alone = (running.count == 1) & (False if small is None else small)
+                running = running.after_dispersion(
+                    found.masked_fill(alone, torch.nan), self.momentum
+                )
+            log_powers = found if small is None else found.where(~small, running.log_dispersion)
+        if learns:
+            self._write(labels, running)
+            if small is not None:
+                self._as_first_used(flat, running)
+        return self._normalized(flat, groups, frame, spread, log_powers)
+
+    def _normalized(
+        self,
+        flat: Tensor,
+        groups: Groups,
+        frame: Tensor,
+        spread: Spread | None,
+        log_dispersions: Any,
+    ) -> Tensor:
+        bias = None if self.bias_root is None else hermitian(self.bias_root.to(flat.dtype))
+        if not self.dispersion:
+            factor = frame.mH.to(flat.dtype)
+            return _mapped(flat, groups, factor if bias is None else factor @ bias)
+        spread = spread or Spread.of(_mapped(flat, groups, frame.mH))
+        wanted = 0 if self.log_spread is None else self.log_spread.real
+        raised = spread.raised((wanted - groups.each(log_dispersions)).to(flat.dtype.to_real()))
+        return raised if bias is None else sandwich(raised, bias)
+
+    def forward(self, x: Tensor, domains: Any = None) -> Tensor:
+        x = self._checked(x)
+        ranks = Ranks(self.process_group if self.training else None)
+        flat, (labels, groups) = x.reshape(-1, self.p, self.p), self._grouped(x, domains, ranks)
+        if labels == []:
+            return x
         with without_autocast(x.device):
-            factor = self._whitener(flat).mH.to(x.dtype)
-            if self.bias_root is not None:
-                factor = factor @ hermitian(self.bias_root.to(x.dtype))
-            return sandwich(flat, factor).view(x.shape)
+            if self.training:
+                return self._in_training(flat, labels, groups).view(x.shape)
+            running = self._read(labels)
+            frame, dispersions = _whitener(running, flat), running.log_dispersion
+            return self._normalized(flat, groups, frame, None, dispersions).view(x.shape)
+
+    @torch.no_grad()
+    def adapt(self, x: Tensor, domains: Any = None) -> Self:
+        """Set these domains' statistics from unlabelled matrices, and change nothing else.
+
+        With no ``domains`` it sets those that the layer uses without them.
+        """
+        x = self._checked(x)
+        flat, (labels, groups) = x.reshape(-1, self.p, self.p), self._grouped(x, domains, Ranks())
+        counts = groups.total(trace(flat).ne(0).long()).reshape(-1).tolist()
+        for label, count in zip(labels or [None], counts or [0]):
+            if count < _FEWEST_TO_ADAPT:
+                raise InputError(
+                    f"{'x' if label is None else f'Domain {label}'} has {count} matrices that hold "
+                    f"data, and a centre needs {_FEWEST_TO_ADAPT}. Pass more at once."
+                )
+        with without_autocast(x.device):
+            frame = group_whiteners(flat, groups, *self._model(flat), _ADAPTED).whitener
+            running = self._fresh(*frame.shape[:-2])
+            # As many batches as make the next one's rate the usual one.
+            running = running._replace(
+                center=unwhiten(frame.to(double_dtype(frame.dtype))),
+                count=running.count + math.ceil(3 / self.momentum),
+            )
+            if self.dispersion:
+                found = Spread.of(_mapped(flat, groups, frame.mH)).log_dispersions(groups)
+                running = running._replace(log_dispersion=found)
+        self._write(labels, running)
+        return self
 
     def extra_repr(self) -> str:
-        return f"{self.p}, momentum={self.momentum}"
+        return f"{self.p}, momentum={self.momentum}" + ", dispersion=True" * self.dispersion

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..estimators.groups import Groups
 from ..linalg.basics import diagonal
 from ..solver.collective import Ranks
 from .base import Layer, as_matrices, promoted
@@ -45,13 +46,8 @@ class ChannelScale(Layer):
 
     @torch.no_grad()
     def _learn(self, x: Tensor) -> None:
-        logs = diagonal(x).reshape(-1, x.shape[-1]).log()
-        alive, logs, ranks = logs.isfinite(), logs.nan_to_num(0, 0, 0), Ranks(self.process_group)
-        weights = alive.to(logs.dtype)
-        # A robust mean, which unlike a median needs only sums over the ranks.
-        for _ in range(3):
-            total, mass = ranks.sum(torch.stack([weights * logs, weights]).sum(1))
-            weights = alive / (logs - (level := total / mass)).square_().add_(1.0)
+        logs = diagonal(x).reshape(-1, x.shape[-1]).T.log()
+        level = Groups(Ranks(self.process_group)).level(logs.nan_to_num(0, 0, 0), logs.isfinite())
         typical = (level / 2).exp()
         # A channel that is dead in this batch has a NaN here, and casts no vote.
         drift, limit = (typical / self.scales.real).log().abs(), math.log(_LARGEST_DRIFT)

@@ -1,10 +1,12 @@
-"""The running centre of batch normalization, which no single batch can move far."""
+"""The running statistics of batch normalization, which no single batch can move far."""
 
 import math
+from typing import NamedTuple, Self
 
 import torch
 from torch import Tensor
 
+from .._arrays import double_dtype
 from ..linalg.basics import congruence, factor_logdet, hermitian, trace
 from ..linalg.factor import cholesky, invert_lower, unwhiten
 from ..linalg.fusion import fused
@@ -13,10 +15,17 @@ from ..linalg.fusion import fused
 FIRST_REACH = 1.0
 _LEAST_REACH = 0.05
 _MARGIN = 1.5
+# One batch's log dispersion counts as at most this far from the running one.
+_DISPERSION_REACH = 0.5
+
+
+def _rate(count: Tensor, momentum: float) -> Tensor:
+    """That of a debiased average, so that the first batch sets it."""
+    return momentum / -(count * math.log1p(-momentum)).expm1()
 
 
 @fused(2, 0, 2, 0)
-def followed(
+def _followed(
     running: Tensor, reach: Tensor, frame: Tensor, count: Tensor, momentum: float
 ) -> tuple[Tensor, Tensor]:
     """The running centre and reach after batch number ``count``, whose whitener is ``frame``.
@@ -27,7 +36,7 @@ def followed(
     center, factor = unwhiten(frame), cholesky(hermitian(running))
     if momentum == 1:
         return center, reach
-    rate = momentum / -(count * math.log1p(-momentum)).expm1()
+    rate = _rate(count, momentum)
     ends = factor_logdet(factor) - factor_logdet(frame)
     # Near 0 this is the affine-invariant distance, and it needs no decomposition.
     distance = (
@@ -45,3 +54,37 @@ def followed(
     restart = count == 1
     reach = torch.where(restart, reach, wanted.clamp_min(_LEAST_REACH))
     return torch.where(restart[..., None, None], center, mean), reach
+
+
+class Running(NamedTuple):
+    """Of one domain, or with a row for each. ``count`` is the number of batches."""
+
+    center: Tensor
+    reach: Tensor
+    count: Tensor
+    log_dispersion: Tensor
+
+    @classmethod
+    def fresh(cls, identity: Tensor, *shape: int) -> Self:
+        zeros = identity.real.new_zeros(shape)
+        return cls(identity.repeat(*shape, 1, 1), zeros + FIRST_REACH, zeros.long(), zeros)
+
+    @torch.no_grad()
+    def after_center(self, frame: Tensor, empty: Tensor | None, momentum: float) -> Self:
+        """After a batch whose centre has this whitener, unless it is ``empty``."""
+        wide, count = double_dtype(frame.dtype), self.count + 1
+        state = self.center.to(wide), self.reach.double(), frame.to(wide), count.double()
+        center, reach = _followed(*state, momentum)
+        if empty is not None:
+            center = torch.where(empty[..., None, None], self.center, center)
+            reach, count = torch.where(empty, self.reach, reach), count - empty.long()
+        return self._replace(center=center.to(self.center.dtype), reach=reach, count=count)
+
+    @torch.no_grad()
+    def after_dispersion(self, found: Tensor, momentum: float) -> Self:
+        """After a batch of this log dispersion, which is NaN if it has none."""
+        step = (found - self.log_dispersion).nan_to_num(0)
+        if momentum < 1:
+            bounded = step.clamp(-_DISPERSION_REACH, _DISPERSION_REACH)
+            step = torch.where(self.count > 1, _rate(self.count, momentum) * bounded, step)
+        return self._replace(log_dispersion=self.log_dispersion + step)

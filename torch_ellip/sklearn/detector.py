@@ -45,7 +45,7 @@ class ArtefactDetector(OutlierMixin, StackEstimator):
         """Add matrices to the stream. Until it has four, all that hold data pass."""
         matrices, weights, _ = streamed_matrices(X, sample_weight, getattr(self, "p_", None))
         if len(matrices):
-            reservoir = vars(self).setdefault("_reservoir", Reservoir(matrices))
+            reservoir = self.__dict__.setdefault("_reservoir", Reservoir(matrices))
             reservoir.add(matrices, weights, self.half_life)
             if reservoir.is_due:
                 matrices, weights = reservoir.sample()

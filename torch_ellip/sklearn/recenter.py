@@ -18,7 +18,7 @@ from .stream import Reservoir, streamed_matrices
 _FEWEST = 4
 
 
-def _members(domains: Any, count: int, rows: Any) -> Iterator[tuple[Hashable, np.ndarray]]:
+def _members(domains: Any, count: int, rows: Any) -> Iterator[tuple[Any, np.ndarray]]:
     """Each domain, and the places of its matrices among the ``rows`` that hold data."""
     labels = domains.numpy(force=True) if isinstance(domains, Tensor) else np.asarray(domains)
     if not labels.ndim:

@@ -1,7 +1,7 @@
 """The one loop: it owns the budget and each problem's convergence."""
 
 from collections.abc import Callable
-from typing import Any, Generic, NamedTuple, Protocol, Self, TypeVar
+from typing import Any, NamedTuple, Protocol, Self, TypeVar
 
 import torch
 from torch import Tensor
@@ -66,7 +66,7 @@ class Iteration(Protocol):
         """The same method on some of the problems."""
 
 
-class Outcome(NamedTuple, Generic[State]):
+class Outcome[State](NamedTuple):
     answer: State
     residual: Tensor
     converged: Tensor

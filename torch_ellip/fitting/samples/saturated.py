@@ -58,8 +58,8 @@ def _terms(x: Tensor, frame: Tensor, share: Tensor) -> tuple[Tensor, ...]:
 
 
 def terms(x: Tensor, frame: Tensor, share: Tensor) -> Terms:
-    """For sets ``(..., K, p, p)``, each with its whitener."""
-    return Terms(*_terms(x, frame.unsqueeze(-3), share))
+    """For matrices, each with the whitener of its set."""
+    return Terms(*_terms(x, frame, share))
 
 
 @fused(2, 0)
@@ -93,7 +93,7 @@ class SaturatedView(NamedTuple):
         for block, share in zip(
             shrunk_blocks(samples, self.shrinkage), samples.parts(weights * self.forms)
         ):
-            found = terms(block, self.whitener, share)
+            found = terms(block, self.whitener.unsqueeze(-3), share)
             resolvents.append(found.resolvents.sum(1))
             mass.append(found.weights.sum(1))
         return odds(samples.ranks.sum(total(resolvents)), samples.ranks.sum(total(mass)))

@@ -8,7 +8,7 @@ A register holds 8 doubles or 16 singles. A primitive is declared for doubles, a
 
 import operator
 from collections.abc import Callable
-from typing import Any, TypeAlias
+from typing import Any
 
 from llvmlite import ir
 from numba.core import cgutils, types
@@ -25,8 +25,8 @@ from numba.extending import (
 from ..records import WIDTH
 
 # What compiled functions' annotations call the two types. Only Numba can hold their values.
-Lanes: TypeAlias = Any
-Mask: TypeAlias = Any
+type Lanes = Any
+type Mask = Any
 
 INDEX = ir.IntType(32)
 VECTOR = ir.VectorType(ir.DoubleType(), WIDTH)

@@ -5,7 +5,7 @@ All of it is raw addresses: Numba's own arrays would multiply the time to compil
 
 import ctypes
 import operator
-from typing import Any, TypeAlias
+from typing import Any
 
 from llvmlite import ir
 from numba.core import cgutils, types
@@ -16,7 +16,7 @@ from ..records import TILE, WIDTH, Job, Placed, Run, Step, StoredGrid, StoredLan
 from .fields import COMPLEX, pair_of
 from .lanes import INDEX, LANES, SINGLE_VECTOR, VECTOR, broadcast, llvm, primitive, represent
 
-Grid: TypeAlias = Any
+type Grid = Any
 
 INT, PAIR = types.int64, types.UniTuple(types.int64, 2)
 _WORD = ir.IntType(64)

@@ -1,0 +1,46 @@
+"""Sums over the sets into which a layer's samples fall."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from ..solver.collective import Ranks
+
+_LEVEL_STEPS = 3
+
+
+class Groups(NamedTuple):
+    """Each set is a row of the samples' axis, or else the samples that share one of ``codes``."""
+
+    ranks: Ranks
+    codes: Tensor | None = None
+    count: int = 1
+
+    def total(self, values: Tensor, event_dims: int = 0) -> Tensor:
+        """Over each set's samples, on all ranks."""
+        if self.codes is None:
+            return self.ranks.sum(values.sum(-1 - event_dims))
+        sums = values.new_zeros((self.count, *values.shape[1:]))
+        return self.ranks.sum(sums.index_add(0, self.codes, values))
+
+    def each(self, values: Tensor, event_dims: int = 0) -> Tensor:
+        """Each set's value, for each of its samples."""
+        if self.codes is None:
+            return values.unsqueeze(-1 - event_dims)
+        return values.index_select(0, self.codes)
+
+    def rows(self, share: Tensor) -> Tensor:
+        """``(sets, samples)``, with 0 for the samples of other sets."""
+        if self.codes is None:
+            return share
+        return share * (self.codes == torch.arange(self.count, device=share.device)[:, None])
+
+    def level(self, logs: Tensor, alive: Tensor) -> Tensor:
+        """A robust mean of those ``alive``, which unlike a median needs only sums. NaN for none."""
+        weights = alive.to(logs.dtype)
+        for _ in range(_LEVEL_STEPS):
+            total, mass = self.total(torch.stack([weights * logs, weights], -1), 1).unbind(-1)
+            level = total / mass.masked_fill(mass == 0, 1)
+            weights = alive / (1 + (logs - self.each(level)).square())
+        return level.masked_fill(mass == 0, torch.nan)
