@@ -19,6 +19,7 @@ NAMES = (
     "radar",
     "batch_norm",
     "network",
+    "domains",
     "robustness",
 )
 

@@ -4,6 +4,7 @@ import os
 from pathlib import Path
 
 import numpy as np
+from scipy.signal import butter, sosfiltfilt
 from sklearn.decomposition import PCA
 from sklearn.model_selection import train_test_split
 
@@ -85,3 +86,10 @@ def ssvep_recordings(folder=DEFAULT_FOLDER, key="cov24"):
     y, sessions = (np.unique(x, return_inverse=True)[1] for x in (y, sessions))
     subjects = np.repeat(np.arange(len(files)), [len(x["y"]) for x in files])
     return X, y, subjects, subjects * (sessions.max() + 1) + sessions
+
+
+def ssvep_epochs(folder=DEFAULT_FOLDER):
+    """The trials of ``ssvep_recordings`` as signals: 8 to 45 Hz, 2 to 5 s, at 128 Hz."""
+    X = np.concatenate([load(f"ssvep/subject{k:02}.npz", folder)["X"] for k in range(1, 7)])
+    band = butter(4, (8, 45), "bandpass", fs=256, output="sos")
+    return sosfiltfilt(band, X.astype(float))[..., 512::2].copy()

@@ -143,6 +143,21 @@ def replicas_follow_one_process(group):
         assert torch.equal(own, other)
 
 
+def domains_are_joined_over_ranks(group):
+    x, domains = matrices(30, 4, dtype=F32), torch.arange(30) // 10
+    own = shard(x, 14, 0), shard(domains, 14, 0)
+    local, joined, apart = (
+        te.nn.SPDNet([4, 3], 2, process_group=g, dispersion=True) for g in (None, group, None)
+    )
+    joined.load_state_dict(local.state_dict())
+    assert_close(joined(*own), shard(local(x, domains), 14, 0), 1e-4)
+    assert_close(joined.eval()(x, domains), local.eval()(x, domains), 1e-4)
+    # Without a group, each rank keeps the domains that it has met, however many.
+    apart = DistributedDataParallel(apart)
+    for _ in range(2):
+        apart(shard(x, 10, 0), shard(domains, 10, 0)).sum().backward()
+
+
 if __name__ == "__main__":
     dist.init_process_group("gloo", timeout=datetime.timedelta(seconds=60))
     torch.manual_seed(0)
@@ -153,6 +168,7 @@ if __name__ == "__main__":
     messages_do_not_grow_with_the_samples(dist.group.WORLD)
     faults_raise_everywhere(dist.group.WORLD)
     replicas_follow_one_process(dist.group.WORLD)
+    domains_are_joined_over_ranks(dist.group.WORLD)
     # gloo aborts at exit if a DistributedDataParallel still holds its group.
     gc.collect()
     dist.barrier()

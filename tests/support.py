@@ -85,6 +85,14 @@ def matrices(*shape, n=10, dtype=F64, nu=5.0, center=None):
     return sym(x @ x.mH * textures[..., None, None]).to(dtype)
 
 
+def classes(count=60, groups=3, dtype=F64, condition=10, n=10, nu=5.0, p=4):
+    """Shuffled sample covariances and their labels, as arrays."""
+    centers = spd(groups, p, dtype=dtype, condition=condition)
+    S = torch.cat([matrices(count, p, n=n, dtype=dtype, nu=nu, center=x) for x in centers])
+    order = torch.randperm(len(S))
+    return array(S[order] / n), np.arange(groups).repeat(count)[order]
+
+
 def assert_close(actual, expected, tol):
     """The norm of the difference, relative to that of ``expected``."""
     actual, expected = (array(x).astype(complex) for x in (actual, expected))

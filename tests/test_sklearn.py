@@ -12,7 +12,7 @@ from sklearn.metrics import adjusted_rand_score, log_loss
 from sklearn.model_selection import GridSearchCV, cross_val_score
 from sklearn.pipeline import make_pipeline
 from sklearn.utils.estimator_checks import parametrize_with_checks
-from support import F64, STUDENT, array, assert_close, matrices, real_data, spd, vectors
+from support import STUDENT, array, assert_close, classes, real_data, spd, vectors
 
 import torch_ellip as te
 from torch_ellip.models import search
@@ -24,13 +24,6 @@ from torch_ellip.sklearn import (
 )
 
 pytestmark = pytest.mark.host
-
-
-def classes(count=60, groups=3, dtype=F64, condition=10, n=10):
-    centers = spd(groups, 4, dtype=dtype, condition=condition)
-    S = torch.cat([matrices(count, 4, n=n, dtype=dtype, center=center) for center in centers])
-    order = torch.randperm(len(S))
-    return array(S[order] / n), np.arange(groups).repeat(count)[order]
 
 
 def trials():

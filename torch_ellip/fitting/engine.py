@@ -2,7 +2,6 @@
 
 import functools
 from collections.abc import Callable
-from typing import ParamSpec, TypeVar
 
 import torch
 from torch.nn.functional import pad
@@ -22,9 +21,6 @@ from .solution import Solution, record, values_at
 from .start import start
 from .unknowns import solve_with_unknowns
 from .verdicts import check, first_failure, judge
-
-Arguments = ParamSpec("Arguments")
-Result = TypeVar("Result")
 
 
 def fit(batch: Batch) -> Solution:
@@ -68,7 +64,9 @@ def _same_history(parts: list[Solution]) -> list[Solution]:
     return [part._replace(history=x) for part, x in zip(parts, padded)] or parts
 
 
-def eager[**Arguments, Result](function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
+def eager[**Arguments, Result](
+    function: Callable[Arguments, Result],
+) -> Callable[Arguments, Result]:
     """Run an estimator as plain code, whatever traces or restricts its caller."""
 
     @functools.wraps(function)

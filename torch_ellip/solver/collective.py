@@ -1,15 +1,13 @@
 """Reductions over the ranks that share a problem's samples. With no group they do nothing."""
 
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
 from ..errors import InputError
-
-Result = TypeVar("Result")
 
 
 def _reduce(x: Tensor, operation: Any, group: Any) -> Tensor:
@@ -56,7 +54,7 @@ class Ranks:
     def min(self, x: Tensor) -> Tensor:
         return x if self.size == 1 else _reduce(x, dist.ReduceOp.MIN, self.group)
 
-    def gather(self, value: Result) -> list[Result]:
+    def gather[Result](self, value: Result) -> list[Result]:
         if self.size == 1:
             return [value]
         values: list[Any] = [None] * self.size
@@ -76,7 +74,7 @@ class Ranks:
                         f"{other.get(name)} on rank {rank}."
                     )
 
-    def together(self, prepare: Callable[[], Result]) -> Result:
+    def together[Result](self, prepare: Callable[[], Result]) -> Result:
         """Run local checks, and raise on every rank if one fails, so that none waits forever."""
         if self.size == 1:
             return prepare()

@@ -1,15 +1,13 @@
 """The one loop: it owns the budget and each problem's convergence."""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple, Protocol, Self, TypeVar
+from typing import Any, NamedTuple, Protocol, Self
 
 import torch
 from torch import Tensor
 
 from ..linalg.basics import can_branch
 from ..linalg.symbols import Symbol
-
-State = TypeVar("State")
 
 
 def map_tensors(function: Callable[..., Tensor], tree: Any, *others: Any) -> Any:

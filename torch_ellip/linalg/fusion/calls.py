@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, TypeVar, cast
+from typing import Any, NamedTuple, cast
 
 import torch
 from torch import Tensor
@@ -14,7 +14,6 @@ from ..basics import can_compile, is_observed
 from ..symbols import Symbol
 from .plans import Layout, Plan, make_plan
 
-Formula = TypeVar("Formula", bound=Callable[..., Any])
 _KEPT_PLANS = 256
 
 
@@ -193,7 +192,9 @@ def _backward_in_torch(ctx: Any, tensors: Sequence[Tensor], cotangents: Sequence
         return torch.autograd.grad(outputs, leaves, given, create_graph=again, allow_unused=True)
 
 
-def fused(*events: int, rescue: Callable[..., Any] | None = None) -> Callable[[Formula], Formula]:
+def fused[Formula: Callable[..., Any]](
+    *events: int, rescue: Callable[..., Any] | None = None
+) -> Callable[[Formula], Formula]:
     """Let a kernel run a formula, which takes its arguments by position.
 
     ``events`` gives each leading argument's axes after those of the batch. The first is a tensor,
