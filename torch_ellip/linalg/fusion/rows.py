@@ -7,7 +7,7 @@ from typing import Any, cast
 from torch import Tensor
 
 from ..symbols import Symbol
-from .calls import Formula, fused
+from .calls import fused
 
 
 def _skeleton(tree: Any, leaves: list[Any]) -> Any:
@@ -26,7 +26,7 @@ def _filled(skeleton: Any, leaves: Iterator[Any]) -> Any:
     return tuple.__new__(type(skeleton), [_filled(x, leaves) for x in skeleton])
 
 
-def fused_rows(formula: Formula) -> Formula:
+def fused_rows[Formula: Callable[..., Any]](formula: Formula) -> Formula:
     """``fused``, for a formula that takes and returns such records."""
 
     @functools.lru_cache(maxsize=32)
