@@ -10,7 +10,7 @@ from pathlib import Path
 import torch
 from benchmarks.harness import measure
 
-GROUPS = ("fits", "geometry", "distributions", "layers", "models")
+GROUPS = ("fits", "geometry", "distributions", "layers", "models", "workflow")
 HEADER = (
     "| what | ours, ms | fastest peer | ratio | target | difference | reads |\n"
     "| --- | --: | --- | --: | --: | --: | --: |"

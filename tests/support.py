@@ -79,7 +79,7 @@ def vectors(*shape, dtype=F64, nu=5.0, scatter=None):
 def matrices(*shape, n=10, dtype=F64, nu=5.0, center=None):
     """t-Wishart matrices, as sums of outer products; the last size is p."""
     p, wide = shape[-1], torch.promote_types(dtype, F64)
-    center = spd(p, dtype=wide) if center is None else double(center)
+    center = spd(p, dtype=wide) if center is None else center.to(wide)
     x = torch.linalg.cholesky(center) @ torch.randn(*shape, n, dtype=wide)
     textures = nu / torch.distributions.Chi2(torch.tensor(nu, dtype=F64)).sample(shape[:-1])
     return sym(x @ x.mH * textures[..., None, None]).to(dtype)

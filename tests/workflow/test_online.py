@@ -42,10 +42,10 @@ def streamed(model, X):
 @pytest.mark.parametrize("rate", [0.01, 0.1])
 @pytest.mark.parametrize("law", [{}, {"nu": 5.0}, {"n": 3}], ids=["Wishart", "t", "singular"])
 def test_the_false_alarm_rate_holds(rate, law, dtype):
-    X = windows(4000, dtype=dtype, **law)
+    X = windows(7000, dtype=dtype, **law)
     alarms = [
-        np.mean(ArtefactDetector(rate).fit(part).predict(X[2000:]) < 0)
-        for part in np.split(X[:2000], 8)
+        np.mean(ArtefactDetector(rate).fit(part).predict(X[5000:]) < 0)
+        for part in np.split(X[:5000], 20)
     ]
     assert rate / 2 < np.mean(alarms) < 1.5 * rate
 

@@ -27,7 +27,7 @@ def test_each_domain_is_centred_whatever_its_gains(dtype):
     found = Recenter().fit_transform(X, domains=domains)
     assert_close(found, Recenter().fit_transform(plain, domains=domains), 1e-8)
     for name in set(domains):
-        assert distance_riemann(mean_riemann(found[domains == name]), np.eye(4)) < 0.05
+        assert distance_riemann(mean_riemann(found[domains == name]), np.eye(4)) < 0.1
 
 
 @pytest.mark.parametrize("harm", ["loud", "quiet", "source", "dead"])

@@ -1,7 +1,6 @@
 """Robust batch normalization."""
 
 import math
-from collections.abc import Callable
 from typing import Any, Self
 
 import torch
@@ -13,18 +12,17 @@ from ..estimators.groups import Groups
 from ..estimators.layer_centers import group_whiteners
 from ..families import DensityGenerator
 from ..fitting.engine import eager
-from ..linalg.basics import congruence, hermitian, identity_like, trace
+from ..linalg.basics import congruence, hermitian, trace
 from ..linalg.factor import unwhiten, whitener
 from ..linalg.products import sandwich
 from ..manifolds import PositiveDefinite
 from ..solver.collective import Ranks
-from .base import WishartLayer, as_matrices, promoted
+from .base import as_matrices, promoted
 from .dispersion import Spread
-from .domains import DomainTable, grouped
-from .running import FIRST_REACH, Running
+from .domains import grouped
+from .running import Running
+from .tracking import TrackingLayer
 
-# How many small batches may lie between a checkpointed pass and its backward.
-_REMEMBERED = 64
 # The centre of fewer matrices of a domain would take much of what tells them apart.
 _FEWEST_IN_A_BATCH, _FEWEST_TO_ADAPT = 8, 4
 _ADAPTED = 1e-4
@@ -51,11 +49,7 @@ def _too_small(flat: Tensor, groups: Groups, empty: Tensor | None) -> Tensor | N
     return small if small.any() else None
 
 
-def _fingerprint(flat: Tensor) -> Tensor:
-    return trace(flat.detach())
-
-
-class WishartBatchNorm(WishartLayer):
+class WishartBatchNorm(TrackingLayer):
     """Move the batch's robust centre to a learned bias, by one congruence.
 
     All leading dimensions count as the batch, and gradients pass through its centre. A batch of
@@ -83,14 +77,7 @@ class WishartBatchNorm(WishartLayer):
     """
 
     bias_root: Tensor | None
-    running_center: Tensor
-    running_reach: Tensor
-    num_batches_tracked: Tensor
-    running_log_dispersion: Tensor
     log_spread: Tensor | None
-    dispersion = False
-    _domains: DomainTable | None = None
-    _replays: tuple[tuple[Tensor, Running], ...] = ()
 
     def __init__(
         self,
@@ -114,12 +101,8 @@ class WishartBatchNorm(WishartLayer):
             self._register_on_manifold("bias_root", identity.clone(), PositiveDefinite())
         else:
             self.register_parameter("bias_root", None)
-        fresh, self.dispersion = Running.fresh(identity), dispersion
-        self.register_buffer("running_center", fresh.center)
-        self.register_buffer("running_reach", fresh.reach)
-        self.register_buffer("num_batches_tracked", fresh.count)
+        self._register_statistics(identity, dispersion)
         if dispersion:
-            self.register_buffer("running_log_dispersion", fresh.log_dispersion)
             spread = torch.nn.Parameter(identity.real.new_zeros(1)) if affine else None
             self.register_parameter("log_spread", spread)
 
@@ -132,58 +115,6 @@ class WishartBatchNorm(WishartLayer):
         if self.dispersion and self.log_spread is not None:
             self.log_spread.zero_()
 
-    def _added_buffers(self, stored: Callable[[str], Tensor | None]) -> dict[str, Tensor]:
-        center = stored("running_center")
-        return {} if center is None else {"running_reach": center.real.new_full((), FIRST_REACH)}
-
-    def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
-        super()._save_to_state_dict(destination, prefix, keep_vars)
-        if self._domains is not None:
-            destination.update(self._domains.state(prefix))
-
-    def _load_from_state_dict(self, *args: Any, **kwargs: Any) -> None:
-        state, prefix = args[:2]
-        table = DomainTable.taken_from(state, prefix)
-        super()._load_from_state_dict(*args, **kwargs)
-        if getattr(state.get(prefix + "running_center"), "shape", None) == (self.p, self.p):
-            self._domains = table and table.like(self._fresh())
-
-    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
-        super()._apply(fn, recurse)
-        table = self._domains
-        is_kept = table is not None and not table.running.count.is_meta
-        self._domains = table.like(self._fresh()) if table and is_kept else None
-        return self
-
-    def _fresh(self, *shape: int) -> Running:
-        return Running.fresh(identity_like(self.running_center), *shape)
-
-    def _table(self, new: list[int]) -> DomainTable:
-        return (self._domains or DomainTable((), self._fresh(0))).including(new, self._fresh)
-
-    def _read(self, labels: list[int] | None) -> Running:
-        if labels is not None:
-            return self._table(labels if self.training else []).read(labels)
-        if self._domains is not None and not (self.training or self.num_batches_tracked):
-            raise InputError(
-                "This layer has statistics only for domains, so pass domains. Or call adapt(x) "
-                "first, to set those that it uses without them."
-            )
-        reach = self.running_reach.real
-        dispersion = self.running_log_dispersion.real if self.dispersion else reach
-        return Running(self.running_center, reach, self.num_batches_tracked, dispersion)
-
-    @torch.no_grad()
-    def _write(self, labels: list[int] | None, running: Running) -> None:
-        if labels is not None:
-            self._domains = self._table(labels).written(labels, running)
-            return
-        self.running_center.copy_(running.center)
-        self.running_reach.copy_(running.reach)
-        self.num_batches_tracked.copy_(running.count)
-        if self.dispersion:
-            self.running_log_dispersion.copy_(running.log_dispersion)
-
     def _checked(self, x: Any) -> Tensor:
         x, stored = promoted(as_matrices(x, self.p), self.running_center)
         if stored.is_complex() and not self.running_center.is_complex():
@@ -193,17 +124,6 @@ class WishartBatchNorm(WishartLayer):
     def _grouped(self, x: Tensor, domains: Any, ranks: Ranks) -> tuple[list[int] | None, Groups]:
         return (None, Groups(ranks)) if domains is None else eager(grouped)(domains, x, ranks)
 
-    @eager
-    def _as_first_used(self, flat: Tensor, running: Running | None = None) -> Running | None:
-        """A checkpoint repeats a pass, maybe after later ones have moved the statistics."""
-        if running is not None:
-            kept = _fingerprint(flat), Running(*(x.clone() for x in running))
-            self._replays = (*self._replays[1 - _REMEMBERED :], kept)
-            return None
-        key = _fingerprint(flat)
-        alike = (pair for pair in reversed(self._replays) if pair[0].device == key.device)
-        return next((used for x, used in alike if torch.equal(x, key)), None)
-
     def _in_training(self, flat: Tensor, labels: list[int] | None, groups: Groups) -> Tensor:
         running, learns = self._read(labels), self._learns
         frame, empty = group_whiteners(flat, groups, *self._model(flat))
@@ -211,7 +131,7 @@ class WishartBatchNorm(WishartLayer):
         if learns:
             running = running.after_center(frame, empty, self.momentum)
         elif small is not None:
-            running = self._as_first_used(flat) or running
+            running = self._as_first_used(flat, running)
         if small is not None:
             frame = torch.where(small[..., None, None], _whitener(running, flat), frame)
         spread = log_powers = None
@@ -222,13 +142,13 @@ class WishartBatchNorm(WishartLayer):
                 # A first matrix alone is its own centre.
                 alone = (running.count == 1) & (False if small is None else small)
                 running = running.after_dispersion(
-                    found.masked_fill(alone, torch.nan), self.momentum
+                    found.detach().masked_fill(alone, torch.nan), self.momentum
                 )
             log_powers = found if small is None else found.where(~small, running.log_dispersion)
         if learns:
             self._write(labels, running)
             if small is not None:
-                self._as_first_used(flat, running)
+                self._remember(flat, running)
         return self._normalized(flat, groups, frame, spread, log_powers)
 
     def _normalized(

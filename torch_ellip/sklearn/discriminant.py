@@ -112,7 +112,7 @@ class WishartDiscriminantAnalysis(FamilyEstimator, _Classifier):
 def _logistic(
     features: Tensor, labels: Tensor, weights: Tensor, inverse_penalty: float
 ) -> tuple[Tensor, Tensor]:
-    model = LogisticRegression(C=inverse_penalty, max_iter=_MOST_STEPS)
+    model = LogisticRegression(alpha=1 / inverse_penalty, max_iter=_MOST_STEPS)
     model.fit(*(x.numpy(force=True) for x in (features, labels, weights)))
     if model.n_iter_.max() >= _MOST_STEPS:
         raise ConvergenceError(
