@@ -15,13 +15,13 @@ class Groups(NamedTuple):
 
     ranks: Ranks
     codes: Tensor | None = None
-    count: int = 1
+    sets: int = 1
 
     def total(self, values: Tensor, event_dims: int = 0) -> Tensor:
         """Over each set's samples, on all ranks."""
         if self.codes is None:
             return self.ranks.sum(values.sum(-1 - event_dims))
-        sums = values.new_zeros((self.count, *values.shape[1:]))
+        sums = values.new_zeros((self.sets, *values.shape[1:]))
         return self.ranks.sum(sums.index_add(0, self.codes, values))
 
     def each(self, values: Tensor, event_dims: int = 0) -> Tensor:
@@ -34,7 +34,7 @@ class Groups(NamedTuple):
         """``(sets, samples)``, with 0 for the samples of other sets."""
         if self.codes is None:
             return share
-        return share * (self.codes == torch.arange(self.count, device=share.device)[:, None])
+        return share * (self.codes == torch.arange(self.sets, device=share.device)[:, None])
 
     def level(self, logs: Tensor, alive: Tensor) -> Tensor:
         """A robust mean of those ``alive``, which unlike a median needs only sums. NaN for none."""

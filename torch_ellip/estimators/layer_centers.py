@@ -101,7 +101,7 @@ def group_whiteners(
         return Center(frame, None)
     if groups.codes is None:
         return robust_center(matrices, n, family, process_group=groups.ranks.group)
-    sizes = groups.codes.bincount(minlength=groups.count).tolist()
+    sizes = groups.codes.bincount(minlength=groups.sets).tolist()
     parts = matrices[groups.codes.argsort(stable=True)].split(sizes)
     found = [robust_center(x, n, family, process_group=groups.ranks.group) for x in parts]
     empty = torch.tensor([x.empty is not None for x in found], device=matrices.device)

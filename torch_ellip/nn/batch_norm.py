@@ -140,7 +140,7 @@ class WishartBatchNorm(TrackingLayer):
             found = spread.log_dispersions(groups)
             if learns:
                 # A first matrix alone is its own centre.
-                alone = (running.count == 1) & (False if small is None else small)
+                alone = (running.batches == 1) & (False if small is None else small)
                 running = running.after_dispersion(
                     found.detach().masked_fill(alone, torch.nan), self.momentum
                 )
@@ -190,11 +190,11 @@ class WishartBatchNorm(TrackingLayer):
         x = self._checked(x)
         flat, (labels, groups) = x.reshape(-1, self.p, self.p), self._grouped(x, domains, Ranks())
         counts = groups.total(trace(flat).ne(0).long()).reshape(-1).tolist()
-        for label, count in zip(labels or [None], counts or [0]):
+        for name, count in zip([f"Domain {k}" for k in labels or ()] or ["x"], counts or [0]):
             if count < _FEWEST_TO_ADAPT:
                 raise InputError(
-                    f"{'x' if label is None else f'Domain {label}'} has {count} matrices that hold "
-                    f"data, and a centre needs {_FEWEST_TO_ADAPT}. Pass more at once."
+                    f"{name} has {count} matrices that hold data, and a centre needs "
+                    f"{_FEWEST_TO_ADAPT}. Pass more at once."
                 )
         with without_autocast(x.device):
             frame = group_whiteners(flat, groups, *self._model(flat), _ADAPTED).whitener
@@ -202,7 +202,7 @@ class WishartBatchNorm(TrackingLayer):
             # As many batches as make the next one's rate the usual one.
             running = running._replace(
                 center=unwhiten(frame.to(double_dtype(frame.dtype))),
-                count=running.count + math.ceil(3 / self.momentum),
+                batches=running.batches + math.ceil(3 / self.momentum),
             )
             if self.dispersion:
                 found = Spread.of(_mapped(flat, groups, frame.mH)).log_dispersions(groups)

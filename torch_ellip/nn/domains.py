@@ -49,7 +49,7 @@ class DomainTable(NamedTuple):
 
     def _rows(self, labels: list[int]) -> Tensor:
         places = {label: row for row, label in enumerate(self.labels)}
-        return self.running.count.new_tensor([places[label] for label in labels])
+        return self.running.batches.new_tensor([places[label] for label in labels])
 
     def including(self, labels: list[int], fresh: Callable[[int], Running]) -> "DomainTable":
         if not (new := sorted(set(labels) - set(self.labels))):
@@ -76,7 +76,7 @@ class DomainTable(NamedTuple):
         return self._replace(running=Running(*(x.to(y) for x, y in zip(self.running, other))))
 
     def state(self, prefix: str) -> dict[str, Tensor]:
-        values = self.running.count.new_tensor(self.labels), *self.running
+        values = self.running.batches.new_tensor(self.labels), *self.running
         return {prefix + key: value for key, value in zip(_KEYS, values)}
 
     @classmethod

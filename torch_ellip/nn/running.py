@@ -57,11 +57,11 @@ def _followed(
 
 
 class Running(NamedTuple):
-    """Of one domain, or with a row for each. ``count`` is the number of batches."""
+    """Of one domain, or with a row for each."""
 
     center: Tensor
     reach: Tensor
-    count: Tensor
+    batches: Tensor
     log_dispersion: Tensor
 
     @classmethod
@@ -72,13 +72,13 @@ class Running(NamedTuple):
     @torch.no_grad()
     def after_center(self, frame: Tensor, empty: Tensor | None, momentum: float) -> Self:
         """After a batch whose centre has this whitener, unless it is ``empty``."""
-        wide, count = double_dtype(frame.dtype), self.count + 1
+        wide, count = double_dtype(frame.dtype), self.batches + 1
         state = self.center.to(wide), self.reach.double(), frame.to(wide), count.double()
         center, reach = _followed(*state, momentum)
         if empty is not None:
             center = torch.where(empty[..., None, None], self.center, center)
             reach, count = torch.where(empty, self.reach, reach), count - empty.long()
-        return self._replace(center=center.to(self.center.dtype), reach=reach, count=count)
+        return self._replace(center=center.to(self.center.dtype), reach=reach, batches=count)
 
     @torch.no_grad()
     def after_dispersion(self, found: Tensor, momentum: float) -> Self:
@@ -86,5 +86,5 @@ class Running(NamedTuple):
         step = (found - self.log_dispersion).nan_to_num(0)
         if momentum < 1:
             bounded = step.clamp(-_DISPERSION_REACH, _DISPERSION_REACH)
-            step = torch.where(self.count > 1, _rate(self.count, momentum) * bounded, step)
+            step = torch.where(self.batches > 1, _rate(self.batches, momentum) * bounded, step)
         return self._replace(log_dispersion=self.log_dispersion + step)

@@ -82,7 +82,7 @@ class SPDNet(torch.nn.Module):
         super().__init__()
         if not len(sizes):
             raise InputError("sizes must hold at least the input's size, such as [22, 16].")
-        place = {"device": device, "dtype": dtype or torch.get_default_dtype()}
+        place: Any = {"device": device, "dtype": dtype or torch.get_default_dtype()}
         layers: list[torch.nn.Module] = [ChannelScale(sizes[0], process_group, **place)]
         norm = partial(
             WishartBatchNorm, process_group=process_group, dispersion=dispersion, **place

@@ -33,7 +33,7 @@ class TrackingLayer(WishartLayer):
         fresh, self.dispersion = Running.fresh(identity), dispersion
         self.register_buffer("running_center", fresh.center)
         self.register_buffer("running_reach", fresh.reach)
-        self.register_buffer("num_batches_tracked", fresh.count)
+        self.register_buffer("num_batches_tracked", fresh.batches)
         if dispersion:
             self.register_buffer("running_log_dispersion", fresh.log_dispersion)
 
@@ -56,7 +56,7 @@ class TrackingLayer(WishartLayer):
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         super()._apply(fn, recurse)
         table = self._domains
-        is_kept = table is not None and not table.running.count.is_meta
+        is_kept = table is not None and not table.running.batches.is_meta
         self._domains = table.like(self._fresh()) if table and is_kept else None
         return self
 
@@ -85,7 +85,7 @@ class TrackingLayer(WishartLayer):
             return
         self.running_center.copy_(running.center)
         self.running_reach.copy_(running.reach)
-        self.num_batches_tracked.copy_(running.count)
+        self.num_batches_tracked.copy_(running.batches)
         if self.dispersion:
             self.running_log_dispersion.copy_(running.log_dispersion)
 
