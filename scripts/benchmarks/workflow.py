@@ -10,7 +10,7 @@ from pyriemann.artifact_detection import Potato
 from pyriemann.classification import TSClassifier
 from pyriemann.tangentspace import TangentSpace
 from pyriemann.transfer import TLCenter, encode_domains
-from sklearn.base import clone
+from sklearn.linear_model import LogisticRegression
 
 from torch_ellip import sklearn as ours
 
@@ -23,7 +23,10 @@ WINDOWS = 200
 def classifier_rows(name, split, device):
     X, y, test = (x.astype(np.result_type(x, float)) if x.ndim > 1 else x for x in split[:3])
     real, real_test = (as_real(torch.tensor(x)).numpy() for x in (X, test))
-    mine, peer = ours.CovarianceClassifier(device=device), clone(TSClassifier())
+    mine, peer = (
+        ours.CovarianceClassifier(device=device),
+        TSClassifier(clf=LogisticRegression(max_iter=1000)),
+    )
     yield Row(
         f"CovarianceClassifier fit, {name}",
         partial(mine.fit, X, y),

@@ -89,10 +89,10 @@ class SPDNet(torch.nn.Module):
         )
         for p_in, p_out in pairwise(sizes):
             if len(layers) > 1:
-                layers += norm(p_in), ReEig(threshold)
+                layers += norm(p=p_in), ReEig(threshold)
             layers.append(BiMap(p_in, p_out, **place))
         p = sizes[-1]
-        self.features = torch.nn.Sequential(*layers, norm(p), LogEig(threshold), Vectorize())
+        self.features = torch.nn.Sequential(*layers, norm(p=p), LogEig(threshold), Vectorize())
         count = p * p if place["dtype"].is_complex else p * (p + 1) // 2
         self.classifier = _RealLinear(count, n_classes, device, place["dtype"].to_real())
 
