@@ -147,10 +147,25 @@ def test_checkpointing_with_small_domains(reentrant, dispersion):
     assert_close(*found, 1e-10)
 
 
+@pytest.mark.filterwarnings("ignore")
+def test_domains_under_the_compiler():
+    torch.compiler.reset()
+    (x, domains), layer = recordings(), nn.WishartBatchNorm(4, dtype=F64)
+    expected = copy.deepcopy(layer)(x, domains)
+    assert_close(torch.compile(layer, backend="aot_eager")(x, domains), expected, 1e-9)
+
+
+def test_a_flat_trial_gets_the_networks_bias():
+    x, model = matrices(9, 4, dtype=F32), nn.SPDNet([4, 3], 2)
+    x[0] = 0
+    assert torch.equal(model(x)[0], model.classifier.bias * model.classifier.gain)
+
+
 def test_the_shapes_of_domains():
     x, layer = matrices(10, 3, 4), nn.WishartBatchNorm(4, dtype=F64)
     domains = torch.arange(10) % 2
     assert_close(layer(x, domains), layer(x, domains[:, None].expand(10, 3)), 1e-12)
+    assert_close(layer(x, np.arange(10)[::-1] % 2), layer(x, domains), 1e-12)
     assert layer(x[:0], domains[:0]).shape == (0, 3, 4, 4)
     for bad, message in [([0, 1, 2], "one for each"), (["a"] * 10, "integers"), (0.5, "integers")]:
         with pytest.raises(te.InputError, match=message):

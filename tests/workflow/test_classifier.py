@@ -58,6 +58,11 @@ def test_a_few_trials_a_class_of_any_rank(each, n, dtype):
     assert CovarianceClassifier().fit(X[rows], y[rows]).score(X, y) > (0.9 if n > 3 else 0.45)
 
 
+def test_one_singular_trial_of_each_of_two_classes():
+    X = array(matrices(2, 8, n=7))
+    assert CovarianceClassifier().fit(X, [0, 1]).predict(X).tolist() == [0, 1]
+
+
 def test_class_weights():
     X, y = classes(400, 2, n=5, condition=3, nu=GAUSSIAN)
     rows = np.r_[np.flatnonzero(y == 0)[:200], np.flatnonzero(y == 1)[:20]]

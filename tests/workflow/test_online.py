@@ -85,6 +85,22 @@ def test_a_stream_has_constant_memory_and_survives_a_pickle(make, draw, center, 
     assert distance_riemann(center(model), center(make().fit(X))) < 2 * near
 
 
+@pytest.mark.parametrize("make", [ArtefactDetector, Recenter])
+@pytest.mark.parametrize("n", [1, 3])
+def test_a_stream_may_be_singular_and_start_flat(make, n):
+    model, X = make().partial_fit(np.zeros((1, 4, 4))), windows(30, n=n)
+    assert make is Recenter or (model.predict(X) == 1).all()
+    streamed(model, X)
+    assert np.isfinite(model.transform(X) if make is Recenter else model.score_samples(X)).all()
+
+
+def test_flat_stretches_do_not_stop_a_stream_of_rows():
+    X = rows(600)
+    X[:30], X[300:500] = 0, X[300]
+    model = streamed(EllipticalCovariance(half_life=100), X)
+    assert distance_riemann(model.covariance_, np.eye(4)) < 0.7
+
+
 def test_bad_settings_are_refused():
     with pytest.raises(te.InputError, match="false_alarm_rate"):
         ArtefactDetector(5).fit(windows(9))

@@ -1,3 +1,5 @@
+import datetime
+
 import numpy as np
 import pytest
 import sklearn
@@ -71,6 +73,14 @@ def test_domains_with_different_null_spaces_become_alike():
     found = model.fit_transform(np.concatenate(maps @ X @ maps), domains=[0] * 40 + [1] * 40)
     assert model.ranks_ == {0: 3, 1: 3}
     assert_close(found.reshape(2, 40, 4, 4).mean(1), np.stack([np.eye(4)] * 2), 0.1)
+
+
+def test_dates_and_pairs_are_labels():
+    X, days = array(matrices(12, 3)), np.arange(2).repeat(6).astype("datetime64[D]")
+    model = Recenter()
+    expected = model.fit_transform(X, domains=days)
+    assert_close(model.transform(X[:1], domains=datetime.date(1970, 1, 1)), expected[:1], 1e-12)
+    assert_close(model.fit_transform(X, domains=[(1, k // 6) for k in range(12)]), expected, 1e-12)
 
 
 @pytest.mark.parametrize("domains", [[0, 1], [0.0] * 8 + [np.nan], [0] * 8 + [None]])

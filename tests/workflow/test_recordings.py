@@ -70,6 +70,8 @@ def test_unequal_lengths_and_filter_banks(epochs):
     assert_close(
         model.transform(X.reshape(4, 3, 5, -1)).reshape(12, 5, 5), model.transform(X), 1e-7
     )
+    series = pd.Series([*trials[:2], trials[2][:, :1]], [3, 4, 5])
+    assert_close(model.fit_transform(series)[:1], model.transform(series[:1]), 1e-7)
     trials[7][2, 3] = np.inf
     with pytest.raises(te.InputError, match=r"X\[7\]"):
         model.transform(trials)

@@ -11,7 +11,7 @@ from ..fitting.batch import as_batch
 from ..fitting.engine import eager, fit
 from ..fitting.settings import Settings
 from ..linalg.basics import diagonal, identity_like, trace
-from ..linalg.factor import unwhiten
+from ..linalg.factor import require_finite, unwhiten
 from ..solver.collective import Ranks
 from .any_rank import ESCALATION, channel_scales, least_shrinkage, outer
 from .center import center_request, solve_center
@@ -101,6 +101,7 @@ def group_whiteners(
         return Center(frame, None)
     if groups.codes is None:
         return robust_center(matrices, n, family, process_group=groups.ranks.group)
+    require_finite(matrices, "input")
     sizes = groups.codes.bincount(minlength=groups.sets).tolist()
     parts = matrices[groups.codes.argsort(stable=True)].split(sizes)
     found = [robust_center(x, n, family, process_group=groups.ranks.group) for x in parts]

@@ -112,6 +112,8 @@ def signal_covariance(
 
     samples = signals.mT
     flat = (samples == (0 if location == 0 else samples[..., :1, :])).flatten(-2).all(-1)
+    if samples.shape[-2] == 1 and flat.all():
+        return 0 * signals @ signals.mH
     if flat.any():
         samples = samples + flat[..., None, None] * filler(samples)
     scatter = _usable_scatter(samples, family, location, shrinkage, name)

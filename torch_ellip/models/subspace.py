@@ -176,7 +176,10 @@ def prepare_training(X: Any, sample_weight: Any, groups: int) -> Training:
     regular = regular & (ranks == p)
     # Shrinking toward the pooled centre, and not the identity, keeps the model affine invariant.
     pooled = share * regular if 2 * typical > p and regular.any() else share
-    factor = cholesky(trusted_center(reduced, pooled, CENTER_TOLERANCE))
+    request = center_request("X", reduced, sample_weight=pooled)
+    robust = center_fit(request, Settings(tol=CENTER_TOLERANCE, on_failure="mask", trusted=True))
+    # A few singular matrices have no robust centre.
+    factor = cholesky(robust.center if robust.converged else mean[channels][:, channels])
     amount = min(0.5, max(1e-4, (p * groups / (typical * len(share))) ** 2))
     whitened = shrink(
         congruence(invert_lower(factor), reduced), amount * (~regular).to(share.dtype)

@@ -11,7 +11,6 @@ from ..errors import InputError
 from ..estimators.groups import Groups
 from ..estimators.layer_centers import group_whiteners
 from ..families import DensityGenerator
-from ..fitting.engine import eager
 from ..linalg.basics import congruence, hermitian, trace
 from ..linalg.factor import unwhiten, whitener
 from ..linalg.products import sandwich
@@ -122,7 +121,7 @@ class WishartBatchNorm(TrackingLayer):
         return x
 
     def _grouped(self, x: Tensor, domains: Any, ranks: Ranks) -> tuple[list[int] | None, Groups]:
-        return (None, Groups(ranks)) if domains is None else eager(grouped)(domains, x, ranks)
+        return (None, Groups(ranks)) if domains is None else grouped(domains, x, ranks)
 
     def _in_training(self, flat: Tensor, labels: list[int] | None, groups: Groups) -> Tensor:
         running, learns = self._read(labels), self._learns

@@ -3,22 +3,27 @@
 from collections.abc import Callable
 from typing import Any, NamedTuple, Self
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from ..errors import InputError
 from ..estimators.groups import Groups
+from ..fitting.engine import eager
 from ..solver.collective import Ranks
 from .running import Running
 
 _KEYS = tuple(f"domain_{name}" for name in ("labels", *Running._fields))
 
 
+@eager
 def grouped(domains: Any, x: Tensor, ranks: Ranks) -> tuple[list[int], Groups]:
     """The domains of the matrices x, on all ranks, and which matrices are in each."""
     batch = x.shape[:-2]
     try:
-        given = torch.as_tensor(domains, device="cpu")
+        given = (
+            domains.cpu() if isinstance(domains, Tensor) else torch.from_numpy(np.array(domains))
+        )
     except (TypeError, ValueError, RuntimeError):
         given = None
     if given is None or (given.numel() and (given.is_floating_point() or given.is_complex())):

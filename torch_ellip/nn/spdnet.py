@@ -10,7 +10,8 @@ import torch
 from torch import Tensor
 
 from ..errors import InputError
-from .base import Layer
+from ..linalg.basics import trace
+from .base import Layer, as_matrices
 from .batch_norm import WishartBatchNorm
 from .bimap import BiMap
 from .channel_scale import ChannelScale
@@ -120,4 +121,6 @@ class SPDNet(torch.nn.Module):
         features = self.features(x) if domains is None else self._features(x, domains)
         if features.shape[-1] != self.classifier.in_features:
             raise InputError("A real network cannot be made complex. Build it with that dtype.")
+        # A flat trial carries no evidence, and its logarithm would be only the floor's.
+        features = features * trace(as_matrices(x).detach()).ne(0).unsqueeze(-1)
         return self.classifier(features.to(self.classifier.weight.dtype))

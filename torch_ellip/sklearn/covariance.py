@@ -18,11 +18,13 @@ from .table import EllipticalCovariance
 __all__ = ["Covariances", "EllipticalCovariance"]
 
 
+def _listed(X: Any) -> Any:
+    """An array or a series of objects holds one trial in each."""
+    return list(X) if getattr(X, "dtype", None) == np.dtype(object) else X
+
+
 def _is_ragged(X: Any) -> bool:
-    listed = isinstance(X, list | tuple) or getattr(X, "dtype", None) == np.dtype(object)
-    return (
-        listed and len({tuple(getattr(trial, "shape", None) or np.shape(trial)) for trial in X}) > 1
-    )
+    return isinstance(X, list | tuple) and len({tuple(np.shape(trial)) for trial in X}) > 1
 
 
 class Covariances(MatrixTransformer, FamilyEstimator, StackEstimator):
@@ -69,6 +71,7 @@ class Covariances(MatrixTransformer, FamilyEstimator, StackEstimator):
 
     def fit(self, X: Any, y: Any = None) -> Self:
         """There is nothing to learn. This sets ``n_features_in_``, the number of channels."""
+        X = _listed(X)
         self.p_ = self._signals([X[0]] if _is_ragged(X) else X).shape[-2]
         return self
 
@@ -78,7 +81,7 @@ class Covariances(MatrixTransformer, FamilyEstimator, StackEstimator):
             as_bounded(self.shrinkage, "shrinkage", 1, torch.device(self.device or "cpu"))
         family = vector_family(self.family, self.assume_centered)
         model = TrialModel(family, 0 if self.assume_centered else "joint", self.shrinkage)
-        if not _is_ragged(X):
+        if not _is_ragged(X := _listed(X)):
             return model.covariances(self._signals(X)).numpy(force=True)
         trials = [as_tensor(self._on_device(trial), "X") for trial in X]
         return model.ragged_covariances(trials).numpy(force=True)

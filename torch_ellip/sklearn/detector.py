@@ -16,7 +16,7 @@ class ArtefactDetector(OutlierMixin, StackEstimator):
     It learns, with no labels, a robust centre and how much each direction varies about it. The
     threshold comes from the tail of the training matrices' held-out scores, without their gross
     artefacts, so it assumes no law. Fitting sets ``center_``, on the independent ``channels_``, and
-    ``offset_``.
+    ``offset_``. It does not look at a channel that was dead in training.
 
     Args:
         false_alarm_rate: the share of new clean matrices that it flags.
@@ -44,6 +44,9 @@ class ArtefactDetector(OutlierMixin, StackEstimator):
     def partial_fit(self, X: Any, y: Any = None, sample_weight: Any = None) -> Self:
         """Add matrices to the stream. Until it has four, all that hold data pass."""
         matrices, weights, _ = streamed_matrices(X, sample_weight, getattr(self, "p_", None))
+        if not (len(matrices) or hasattr(self, "p_")):
+            nothing = 1e-100 * np.eye(matrices.shape[-1], dtype=np.result_type(matrices, float))
+            self._store(fit_detector(nothing[None], None, self.false_alarm_rate, 1))
         if len(matrices):
             reservoir = self.__dict__.setdefault("_reservoir", Reservoir(matrices))
             reservoir.add(matrices, weights, self.half_life)

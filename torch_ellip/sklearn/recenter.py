@@ -1,6 +1,7 @@
 """Transfer between recordings, subjects or dates."""
 
 from collections.abc import Hashable, Iterator
+from datetime import date
 from typing import Any, ClassVar, Self
 
 import numpy as np
@@ -21,6 +22,11 @@ _FEWEST = 4
 def _members(domains: Any, count: int, rows: Any) -> Iterator[tuple[Any, np.ndarray]]:
     """Each domain, and the places of its matrices among the ``rows`` that hold data."""
     labels = domains.numpy(force=True) if isinstance(domains, Tensor) else np.asarray(domains)
+    if labels.ndim == 2 and len(labels) == count and labels.shape[1] > 1:
+        labels = np.fromiter(map(tuple, labels.tolist()), object, count)
+    elif labels.size and isinstance(labels.flat[0], date):
+        # A date must meet its domain again, whichever library holds it.
+        labels = labels.astype("datetime64[us]")
     if not labels.ndim:
         if len(rows):
             yield labels[()], np.arange(len(rows))
@@ -86,7 +92,9 @@ class Recenter(MatrixTransformer, StackEstimator):
         if domains is None and self.centers_ and None not in self.centers_:
             raise InputError(
                 "This Recenter was fitted with domains, so pass domains here too. In a Pipeline, "
-                "call sklearn.set_config(enable_metadata_routing=True) first."
+                "call sklearn.set_config(enable_metadata_routing=True) first. Named scorers and "
+                "cross_val_predict route nothing to predict: for those, transform the matrices "
+                "beforehand, which uses no labels."
             )
 
     def fit(self, X: Any, y: Any = None, sample_weight: Any = None, *, domains: Any = None) -> Self:

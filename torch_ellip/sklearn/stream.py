@@ -19,6 +19,7 @@ _NUMBERS, _MATRICES, _ROWS = 2**20, 2**10, 2**15
 _HALF_LIVES, _FEWEST_MATRICES, _ROWS_A_CHANNEL = 3, 32, 8
 # A fit is due when this share of the weight is new, and this many items unless the stream is young.
 _NEW_SHARE, _NEW_ITEMS = 0.1, 8
+_REPEATS = 4
 _GOLDEN = (math.sqrt(5) - 1) / 2
 
 
@@ -47,6 +48,7 @@ class Reservoir:
 
     def __init__(self, like: np.ndarray) -> None:
         self.items = np.zeros((0, *like.shape[1:]), like.dtype)
+        self.latest = self.items
         self.weights, self.priorities = np.zeros(0), np.zeros(0)
         # The highest priority that was turned away.
         self.threshold = -math.inf
@@ -101,6 +103,14 @@ class Reservoir:
             )
             self.items[places], self.weights[places] = items[rows], logs[rows]
             self.priorities[places] = priorities[rows]
+
+    def without_dropouts(self, rows: np.ndarray, weights: np.ndarray) -> tuple[np.ndarray, ...]:
+        """Less the rows that go on repeating one value, on which a robust fit would collapse."""
+        every = np.concatenate([self.latest, rows])
+        self.latest, changes = every[-_REPEATS:], (every[1:] != every[:-1]).any(-1)
+        runs = np.r_[np.full(_REPEATS, -1), 0, changes.cumsum()]
+        live = (runs[_REPEATS:] != runs[:-_REPEATS])[len(every) - len(rows) : len(every)]
+        return rows[live], weights[live]
 
     @property
     def is_due(self) -> bool:

@@ -112,7 +112,7 @@ class EllipticalCovariance(FamilyEstimator):
         """Add rows to the stream. It is fitted once it has a few more rows than channels.
 
         With a robust family, a burst far beyond the estimate so far is left out until it is nearly
-        half the weight. ``weights_`` are those of the rows that stand for the stream.
+        half the weight, and so is a row that repeats the last four. ``weights_`` are those of the rows that stand for the stream.
         """
         is_new = not hasattr(self, "_reservoir")
         if is_new and self.__sklearn_is_fitted__():
@@ -124,7 +124,10 @@ class EllipticalCovariance(FamilyEstimator):
         )
         if is_new:
             self._reservoir = Reservoir(rows.numpy(force=True))
-        self._reservoir.add(*_counted(rows, weights), self.half_life)
+        new: Any = _counted(rows, weights)
+        if not isinstance(vector_family(self.family, self.assume_centered), Gaussian):
+            new = self._reservoir.without_dropouts(*new)
+        self._reservoir.add(*new, self.half_life)
         if self._reservoir.is_due:
             self._follow(*map(torch.from_numpy, self._reservoir.sample()))
         return self
@@ -133,7 +136,6 @@ class EllipticalCovariance(FamilyEstimator):
         is_young = len(rows) < _YOUNG * rows.shape[1]
         if self.__sklearn_is_fitted__() and not is_young and not self.family_.weighs_alike:
             weights = without_gross(self._distances(rows).sqrt(), weights / weights.sum())
-        vector_family(self.family, self.assume_centered)
         try:
             self._estimate(rows, weights)
         except EllipError:
