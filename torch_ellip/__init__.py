@@ -1,6 +1,6 @@
 """Robust, batched, differentiable covariance estimation on Riemannian manifolds."""
 
-from . import diagnostics, linalg, manifolds, models, nn, optim
+from . import diagnostics, linalg, manifolds, models, nn, optim, structures
 from .distributions import CompoundGaussian, Elliptical, EllipticalWishart
 from .errors import ConvergenceError, EllipError, InputError
 from .estimators import (
@@ -65,4 +65,5 @@ __all__ = [
     "models",
     "nn",
     "optim",
+    "structures",
 ]

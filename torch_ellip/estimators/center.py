@@ -22,7 +22,7 @@ from ..linalg.factor import cholesky, unwhiten
 from ..linalg.fusion import fused
 from .fields import Fields
 from .results import CenterFit
-from .shrinkage import with_chosen_shrinkage
+from .shrinkage import with_choices
 from .sizes import typical_size
 
 
@@ -61,7 +61,7 @@ def solve_center(request: Request, settings: Settings) -> tuple[Batch, Solution,
     """The engine finds the shape, and the sizes in its frame give the scale."""
     batch = as_batch(request, settings._replace(exact=True, lean=True))
     # n only sets the least noise that "auto" shrinkage allows for.
-    batch = with_chosen_shrinkage(batch.with_rows(n=float(batch.p)))
+    batch = with_choices(batch.with_rows(n=float(batch.p)))
     solution = fit(batch)
     frames, forms = solution.values.whitener, solution.values.forms
     assert frames is not None and forms is not None
@@ -74,7 +74,9 @@ def solve_center(request: Request, settings: Settings) -> tuple[Batch, Solution,
 def center_fit(request: Request, settings: Settings) -> CenterFit:
     batch, solution, scaled = solve_center(request, settings)
     fields, lost = Fields(batch, solution), is_lost(solution.verdicts)
-    report = {key: x for key, x in fields.common().items() if key not in ("weights", "family")}
+    report = {
+        key: x for key, x in fields.common().items() if key not in ("weights", "family", "rank")
+    }
     frames = scaled.whitener
     if settings.on_failure == "mask":
         # A NaN would reach the gradient of a shared argument.
@@ -83,7 +85,7 @@ def center_fit(request: Request, settings: Settings) -> CenterFit:
     count = fields.given(batch.effective_count()).masked_fill(fields.shaped(lost), math.nan)
     return CenterFit(
         **report,
-        center=fields.shaped(center.to(batch.dtype)),
+        center=fields.scatter(center),
         sizes=fields.real(scaled.sizes),
         count=count.detach(),
         _misfits=fields.shaped(scaled.misfits),

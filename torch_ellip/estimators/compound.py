@@ -25,7 +25,7 @@ from .fields import Fields
 from .pilots import from_pilot
 from .regularization import chosen_floor, nearest_form
 from .results import CompoundGaussianFit
-from .shrinkage import with_chosen_shrinkage
+from .shrinkage import with_choices
 
 # Without regularization the likelihood has no minimum, so ε stays this far below the nearest
 # samples: too small to move a stationary point, and enough to keep a collapse finite.
@@ -81,7 +81,7 @@ def compound_fit(request: Request, regularization: Any, settings: Settings) -> C
 
     batch = as_batch(ranks.together(checked), settings._replace(exact=True))
     (given,) = batch.rows.parameters
-    batch = with_chosen_shrinkage(batch.with_family(Tyler()))
+    batch = with_choices(batch.with_family(Tyler()))
     pilot = _pilot(batch, batch.tracked and given is None)
     floor, rows, first = _floor(batch, pilot, given), batch.rows, pilot.values
     assert first.whitener is not None and first.location is not None

@@ -2,21 +2,51 @@
 
 from typing import Any
 
+from .._arrays import as_tensor, as_weights, broadcast_shapes
+from ..errors import require_choice
 from ..families import Family, Gaussian
 from ..families.base import Parameter
+from ..fitting.arguments import is_chosen
 from ..fitting.batch import Request, as_batch
 from ..fitting.engine import eager, fit
 from ..fitting.samples import VectorSamples
+from ..fitting.samples.gaps import GappedVectors
 from ..fitting.settings import Settings
+from ..fitting.structures import Dense, Structure
 from .fields import Fields
+from .held_out import has_few, reweighted_fit, with_held_out_tails
 from .results import EllipticalFit
-from .shrinkage import with_chosen_shrinkage
+from .shrinkage import with_choices
 
 
 @eager
 def elliptical_fit(request: Request, settings: Settings) -> EllipticalFit:
-    batch = with_chosen_shrinkage(as_batch(request, settings))
-    return EllipticalFit(**Fields(batch, fit(batch)).of_vectors())
+    batch = as_batch(request, settings)
+    if is_chosen(request.shrinkage) and request.structure.is_dense and batch.size:
+        batch, solution = reweighted_fit(batch)
+    elif batch.family.unknowns() and has_few(batch).any():
+        known, values = with_held_out_tails(batch)
+        solution = fit(known := with_choices(known))
+        solution = solution._replace(values=solution.values._replace(unknowns=values))
+        batch = known._replace(family=batch.family)
+    else:
+        solution = fit(batch := with_choices(batch))
+    return EllipticalFit(**Fields(batch, solution).of_vectors())
+
+
+def with_nan_policy(request: Request, nan_policy: str) -> Request:
+    """For "omit", the request that takes NaN for a gap, and leaves out a row of nothing else."""
+    require_choice("nan_policy", nan_policy, ("raise", "omit"))
+    if nan_policy == "raise":
+        return request
+    data, weights = as_tensor(request.data, request.name), request.sample_weight
+    VectorSamples.check_shape(tuple(data.shape), request.name)
+    seen = ~data.isnan().all(-1)
+    if weights is not None:
+        weights = as_weights(weights, "sample_weight", seen.shape[-1], seen.device)
+        broadcast_shapes(data=seen.shape[:-1], sample_weight=weights.shape[:-1])
+    weights = seen if weights is None else weights * seen
+    return request._replace(kind=GappedVectors, data=data, sample_weight=weights)
 
 
 def fit_elliptical(
@@ -26,6 +56,8 @@ def fit_elliptical(
     *,
     sample_weight: Any = None,
     shrinkage: Parameter | str = 0.0,
+    structure: Structure | None = None,
+    nan_policy: str = "raise",
     init: Any = None,
     method: str = "auto",
     tol: float | None = None,
@@ -44,6 +76,10 @@ def fit_elliptical(
             ``Huber()`` or ``Maronna(u1, u2)``, which take only ``method="auto"``.
         location: "joint" to estimate it, "mean" for the sample mean, or its known value: a number
             or ``(..., p)``.
+        shrinkage: as in ``fit_wishart``, or "nonlinear" to correct each eigenvalue on its own.
+            Under either rule, samples are weighed by the distances that they would have if left
+            out. So are those that judge unknown tails, with fewer than 5·p samples.
+        nan_policy: "omit" takes NaN for an entry that is missing at random, and fits by EM.
         init: a starting scatter, a (location, scatter) pair, or an earlier fit.
 
     The other arguments and the errors are those of ``fit_wishart``.
@@ -52,4 +88,5 @@ def fit_elliptical(
         method, tol, max_iter, on_failure, keep_history, progress, device, process_group
     )
     request = Request(VectorSamples, "X", X, family, 1.0, location, sample_weight, shrinkage, init)
-    return elliptical_fit(request, settings)
+    request = request._replace(structure=structure or Dense())
+    return elliptical_fit(with_nan_policy(request, nan_policy), settings)

@@ -9,6 +9,7 @@ from ..fitting.batch import Batch
 from ..fitting.failures import status_of
 from ..fitting.solution import Solution, unknown_names
 from .median import shared_median
+from .results import Recipe
 
 
 class Fields(NamedTuple):
@@ -30,12 +31,18 @@ class Fields(NamedTuple):
             return self.real(value.squeeze(-1)) if value.ndim else value.to(dtype).expand(shape)
         return torch.full(shape, value or 0.0, dtype=dtype, device=self.batch.home)
 
+    def scatter(self, standard: Tensor) -> Tensor:
+        """In the data's units."""
+        if (units := self.batch.rows.units) is not None:
+            standard = standard * (units.unsqueeze(-1) * units.unsqueeze(-2))
+        return self.shaped(standard.to(self.batch.dtype))
+
     def estimated(self, name: str) -> Tensor:
         return self.solution.values.unknowns[unknown_names(self.batch).index(name)]
 
     def common(self) -> dict[str, Any]:
         """Those of a ``Fit``."""
-        solution, family = self.solution, self.batch.request.family
+        solution, family, rank = self.solution, self.batch.request.family, self.batch.rows.rank
         # A fit that raises on failure has no verdict but success.
         masked = self.batch.settings.on_failure == "mask"
         status = self.shaped(status_of(solution.verdicts) if masked else solution.verdicts)
@@ -50,6 +57,7 @@ class Fields(NamedTuple):
             "weights": self.real(solution.values.weights),
             "family": family,
             "shrinkage": self.given(self.batch.rows.shrinkage),
+            "rank": None if rank is None else self.shaped(rank.squeeze(-1)),
             "history": None if solution.history is None else self.shaped(solution.history),
         }
 
@@ -57,10 +65,13 @@ class Fields(NamedTuple):
         """Those of an ``EllipticalFit``."""
         batch, (scatter, weights, location, *_), median = self.batch, self.solution.values, None
         assert location is not None
+        location = location if batch.rows.units is None else location * batch.rows.units
         if batch.ranks.size > 1 and not batch.family.fixes_scale:
             median = self.real(shared_median(weights, batch.rows.sample_weight, batch.ranks))
         return self.common() | {
             "location": self.shaped(location.to(batch.dtype)),
-            "scatter": self.shaped(scatter),
+            "scatter": self.scatter(scatter),
+            "count": self.given(batch.effective_count()).detach(),
             "_shared_median": median,
+            "_recipe": Recipe.of(batch),
         }

@@ -18,7 +18,7 @@ from .center import center_request, solve_center
 from .fields import Fields
 from .groups import Groups
 from .quick_center import ROUGH, quick_whitener
-from .shrinkage import with_chosen_shrinkage
+from .shrinkage import with_choices
 from .wishart import wishart_request
 
 
@@ -65,9 +65,10 @@ def robust_center(
             frames = scaled.whitener
         else:
             request = wishart_request("input", data, n, family, **given)
-            solution = fit(batch := with_chosen_shrinkage(as_batch(request, settings)))
+            solution = fit(batch := with_choices(as_batch(request, settings)))
             assert solution.values.whitener is not None
             frames = solution.values.whitener * n**-0.5
+        frames = frames if batch.rows.units is None else frames / batch.rows.units.unsqueeze(-2)
         shaped = Fields(batch, solution).shaped
         return shaped(frames), shaped(solution.verdicts != 0)
 

@@ -1,7 +1,7 @@
 """What the fits return."""
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple, Self
 
 import scipy.special
 from torch import Tensor
@@ -10,7 +10,9 @@ from .._arrays import as_weights
 from ..distributions import CompoundGaussian, Elliptical, EllipticalWishart
 from ..families import Family
 from ..families.base import require_density
+from ..fitting.batch import Batch
 from ..fitting.failures import Status
+from ..fitting.structures import Structure
 from ..linalg.basics import field_size
 from .median import weighted_median
 
@@ -60,6 +62,24 @@ class Report:
         return "\n  ".join(lines)
 
 
+class Recipe(NamedTuple):
+    """How vectors were fitted, so that a simulation can fit others alike."""
+
+    family: Family
+    # "joint", "mean" or "known".
+    location: str
+    # The rule that chose it, if one did.
+    shrinkage: str | None
+    structure: Structure
+    is_compound: bool = False
+
+    @classmethod
+    def of(cls, batch: Batch) -> Self:
+        request = batch.request
+        rule = request.shrinkage if isinstance(request.shrinkage, str) else None
+        return cls(request.family, batch.location, rule, request.structure)
+
+
 def _matrix(matrix: Tensor) -> str:
     return f"{matrix.shape[-1]}×{matrix.shape[-1]} {str(matrix.dtype).removeprefix('torch.')}"
 
@@ -72,12 +92,14 @@ class Fit(Report):
         weights: each sample's weight u(q), without its ``sample_weight``; 0 if it took no part.
         family: the family, with each estimated parameter filled in as a float64 tensor.
         shrinkage: the amount used.
+        rank: that of a ``LowRank`` or ``Factor`` structure, given or chosen.
         history: with ``keep_history``, the residual at each iteration, then NaN.
     """
 
     weights: Tensor
     family: Family
     shrinkage: Tensor
+    rank: Tensor | None
     history: Tensor | None
 
     def _details(self) -> list[str]:
@@ -141,10 +163,18 @@ class CenterFit(Report):
 
 @dataclass(frozen=True, repr=False, eq=False)
 class EllipticalFit(Fit):
-    """A ``Fit`` with ``location`` ``(..., p)`` and ``scatter`` ``(..., p, p)``."""
+    """A fit of vectors.
+
+    Attributes:
+        location: μ, ``(..., p)``.
+        scatter: Σ, ``(..., p, p)``.
+        count: the effective number of samples, (Σw)²/Σw².
+    """
 
     location: Tensor
     scatter: Tensor
+    count: Tensor
+    _recipe: Recipe
     # The median weight over all ranks, which no rank could find alone later.
     _shared_median: Tensor | None
 

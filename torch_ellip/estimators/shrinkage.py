@@ -1,49 +1,117 @@
-"""A data-driven amount of shrinkage."""
+"""What a fit can choose for itself: the amount of shrinkage, and a structure's rank."""
+
+import math
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from .._arrays import as_companion
-from ..families.base import Parameter
-from ..fitting.arguments import is_auto
+from ..errors import InputError
+from ..families import Gaussian, Tyler
 from ..fitting.batch import Batch
 from ..fitting.engine import fit
 from ..fitting.problem import Problem
 from ..fitting.samples import Frame
-from ..fitting.solution import Values
-from ..linalg.basics import frobenius_inner, real_view, trace, traceless
+from ..fitting.solution import Solution
+from ..fitting.structures import Dense
+from ..fitting.structures.low_rank import Ranked
+from ..linalg.basics import frobenius_inner, trace
+from ..linalg.functions import eigenvalues
 from .pilots import from_pilot
+from .units import with_units
 
 _PILOT_RANGE = (1e-3, 0.5)
+_CANDIDATES, _LARGEST_LOGIT = 64, 7.0
 
 
-def _amount(problem: Problem, pilot: Values, count: Parameter) -> Tensor:
-    """Ledoit and Wolf's ratio of noise to structure, on the samples as a pilot fit weighs them."""
-    samples, weights, location = problem.samples, pilot.weights, pilot.location
-    share, frame = samples.shares(), Frame(weights)
-    n = pilot.unknowns[0].unsqueeze(-1) if problem.n is None else problem.n
-    if problem.free_location and location is not None:
-        frame = frame._replace(origin=real_view(location).unsqueeze(-1))
-    mean = samples.sum(weights * share, frame)
-    unit = trace(mean).unsqueeze(-1)
-    mean, weights = mean / unit.unsqueeze(-1), weights / unit
-    spread = samples.mean(weights.square() * samples.squared_norms(frame))
-    norm2 = frobenius_inner(mean, mean).unsqueeze(-1)
-    # A few matrices can agree by chance, so the noise is at least a Wishart's.
-    noise = torch.maximum(spread - norm2, (1 - norm2) / n)
-    structure = frobenius_inner(traceless(mean), traceless(mean)).unsqueeze(-1)
-    noise = noise / count
-    return noise / torch.maximum(structure, noise).clamp_min(1e-300)
+def best_amount(scatter: Tensor, count: Tensor, c: int, dtype: torch.dtype) -> Tensor:
+    """The ρ ``(B, 1)`` under which a new sample's direction is likeliest.
+
+    That is what a detector or a portfolio needs, since both use the inverse. Leaving each of
+    ``count`` samples out is approximated with their mean leverage, as in generalized
+    cross-validation. The candidates are averaged by their likelihood, which keeps ρ smooth.
+    """
+    p = scatter.shape[-1]
+    values = eigenvalues(scatter * (p / trace(scatter))[:, None, None]).clamp_min(0).unsqueeze(-1)
+    least = max(4 * p * torch.finfo(dtype).eps, 1e-9)
+    logits = torch.linspace(math.log(least), _LARGEST_LOGIT, _CANDIDATES, device=values.device)
+    amounts = logits.double().sigmoid()
+    shrunk = torch.lerp(values, values.new_ones(()), amounts)
+    forms = (values / shrunk).sum(1)
+    rest = (1 - (1 - amounts) * forms / count).clamp_min(1e-12)
+    losses = shrunk.log().sum(1) + p * forms.log() - (p - 1) * rest.log()
+    return ((-c / 2 * count * losses).softmax(-1) * amounts).sum(-1, keepdim=True)
 
 
-def with_chosen_shrinkage(batch: Batch) -> Batch:
-    """For "auto", the batch with the amount that a pilot fit suggests."""
-    if not is_auto(batch.request.shrinkage):
-        return batch
-    # The pilot needs only enough shrinkage to exist when there are few samples.
+def mildly_shrunk(batch: Batch) -> Batch:
+    """With only enough shrinkage for a pilot to exist when there are few samples."""
     count, n = batch.effective_count(), batch.p if batch.rows.n is None else batch.rows.n
     mild = as_companion((batch.p / (n * count + 1e-100)) ** 2, "", torch.float64, batch.home)
-    first = batch.with_rows(shrinkage=mild.clamp(*_PILOT_RANGE), whitener=None, origin=None)
-    pilot = fit(first._replace(settings=batch.settings.for_pilot()))
-    amount = from_pilot(batch, pilot, _amount, pilot.values, count)
-    return batch.with_rows(shrinkage=amount, verdicts=pilot.verdicts)
+    return batch.with_rows(shrinkage=mild.clamp(*_PILOT_RANGE), whitener=None, origin=None)
+
+
+def _pilot(batch: Batch) -> Solution:
+    """Its weights undo any textures, unless the family is to ignore them."""
+    family = Gaussian() if batch.family.weighs_alike else Tyler()
+    batch = batch.with_rows(n=float(batch.p)) if batch.rows.n is None else batch
+    request = batch.request._replace(structure=Dense())
+    first = batch._replace(request=request, settings=batch.settings.for_pilot())
+    return fit(mildly_shrunk(first.with_family(family)))
+
+
+def _mean_and_count(
+    problem: Problem, weights: Tensor, count: Any, located: bool
+) -> tuple[Tensor, Tensor]:
+    """The weighted mean of trace 1, and how many Gaussian vectors would make it as accurate."""
+    samples = problem.samples
+    mass = weights * samples.shares()
+    mean = samples.sum(mass, Frame(mass, samples.middle(mass) if problem.free_location else None))
+    unit = trace(mean).unsqueeze(-1)
+    mean, count = mean / unit.unsqueeze(-1), count + 0 * unit
+    if samples.has_location:
+        return mean, (count - int(located)).clamp_min(1)
+    norm2 = frobenius_inner(mean, mean).unsqueeze(-1)
+    spread = samples.mean((weights / unit).square() * samples.squared_norms(Frame(mass))) - norm2
+    # A few matrices can agree by chance, so the noise is at least a Wishart's.
+    freedom = (1 + (2 - samples.c) * norm2) / spread.clamp_min(1e-100)
+    count = count * (freedom if problem.n is None else freedom.minimum(problem.n)).clamp_max(1e6)
+    # A null space that so few vectors could leave is no fact about the channels.
+    rank = (eigenvalues(mean.detach()) > 1e-7 / samples.p).sum(-1, keepdim=True)
+    return mean, torch.where((rank < samples.p) & (count < 3 * rank), count.minimum(rank), count)
+
+
+def with_choices(batch: Batch) -> Batch:
+    """The batch with the rank, and for "auto" the amount, that a pilot fit suggests."""
+    structure, shrinks = batch.request.structure, isinstance(batch.request.shrinkage, str)
+    if shrinks and batch.request.shrinkage == "nonlinear":
+        raise InputError(
+            'shrinkage="nonlinear" is for vectors, with no structure and a family that is not the '
+            'compound Gaussian. Use "auto".'
+        )
+    lacks_rank = isinstance(structure, Ranked) and structure.rank is None
+    if not (shrinks or lacks_rank):
+        return batch
+    standard = with_units(batch._replace(request=batch.request._replace(structure=Dense())))
+    pilot = _pilot(standard)
+    if shrinks:
+        batch = standard if structure.is_dense else with_units(batch)
+    batch = batch.with_rows(verdicts=pilot.verdicts)
+    columns = pilot.values.weights, batch.effective_count(), batch.location != "known"
+
+    def rank(problem: Problem, *own: Any) -> Tensor:
+        assert isinstance(structure, Ranked)
+        with torch.no_grad():
+            return structure.chosen_rank(*_mean_and_count(problem, *own))
+
+    def amount(problem: Problem, *own: Any) -> Tensor:
+        mean, count = _mean_and_count(problem, *own)
+        layout = batch.p, batch.c, problem.rank
+        count = count * Dense().freedom(*layout) / structure.freedom(*layout)
+        return best_amount(structure.start(mean, problem.rank)[0], count, batch.c, batch.dtype)
+
+    if lacks_rank:
+        batch = batch.with_rows(rank=from_pilot(batch, pilot, rank, *columns).nan_to_num(0).long())
+    return (
+        batch.with_rows(shrinkage=from_pilot(batch, pilot, amount, *columns)) if shrinks else batch
+    )

@@ -3,7 +3,7 @@
 import math
 from typing import Any
 
-from ..families import DensityGenerator, Gaussian
+from ..families import Family, Gaussian
 from ..families.base import Parameter
 from ..fitting.batch import Request, as_batch
 from ..fitting.engine import eager, fit
@@ -11,18 +11,19 @@ from ..fitting.failures import is_lost
 from ..fitting.samples import MatrixSamples
 from ..fitting.settings import Settings
 from ..fitting.solution import unknown_names
+from ..fitting.structures import Dense, Structure
 from .fields import Fields
 from .results import WishartFit
-from .shrinkage import with_chosen_shrinkage
+from .shrinkage import with_choices
 
 
-def wishart_request(name: str, S: Any, n: Any, family: DensityGenerator, **more: Any) -> Request:
+def wishart_request(name: str, S: Any, n: Any, family: Family, **more: Any) -> Request:
     return Request(MatrixSamples, name, S, family, n, needs_density=True, **more)
 
 
 @eager
 def wishart_fit(request: Request, settings: Settings) -> WishartFit:
-    batch = with_chosen_shrinkage(as_batch(request, settings))
+    batch = with_choices(as_batch(request, settings))
     solution = fit(batch)
     fields, names = Fields(batch, solution), unknown_names(batch)
     variance, count = solution.scale_variance, fields.given(batch.effective_count())
@@ -30,7 +31,7 @@ def wishart_fit(request: Request, settings: Settings) -> WishartFit:
         count = count.masked_fill(fields.shaped(is_lost(solution.verdicts)), math.nan)
     return WishartFit(
         **fields.common(),
-        center=fields.shaped(solution.values.scatter),
+        center=fields.scatter(solution.values.scatter),
         n=fields.real(fields.estimated("n")) if "n" in names else fields.given(batch.rows.n),
         count=count.detach() if batch.tracked else count,
         estimated=names,
@@ -41,10 +42,11 @@ def wishart_fit(request: Request, settings: Settings) -> WishartFit:
 def fit_wishart(
     S: Any,
     n: Parameter | None,
-    family: DensityGenerator = Gaussian(),
+    family: Family = Gaussian(),
     *,
     sample_weight: Any = None,
     shrinkage: Parameter | str = 0.0,
+    structure: Structure | None = None,
     init: Any = None,
     method: str = "auto",
     tol: float | None = None,
@@ -64,9 +66,12 @@ def fit_wishart(
         S: ``(..., K, p, p)``, each a sum of n outer products: n times a sample covariance.
             A matrix may be singular if their sum is not.
         n: the degrees of freedom, or None to estimate them.
-        family: a density generator. Parameters that are None are estimated.
+        family: a density generator, whose parameters that are None are estimated. Or ``Tyler()``,
+            for the shape alone, of determinant 1, whatever each matrix's size.
         sample_weight: ``(..., K)``, non-negative. A sample of weight 0 may hold anything.
-        shrinkage: ρ in [0, 1], or "auto". Each sample becomes (1−ρ)·S + ρ·tr(S)/p·I.
+        shrinkage: ρ in [0, 1]. Each sample becomes (1−ρ)·S + ρ·tr(S)/p·I. "auto" first brings the
+            channels to one scale, and chooses the ρ that is best for the inverse.
+        structure: a constraint on the result, from ``torch_ellip.structures``.
         init: a starting matrix, or an earlier fit.
         method: "auto" is the fastest; "cg" and "adam" descend the autograd loss on the manifold.
         tol: the relative error to stop at. By default 1e-8 (1e-6 for "adam"), and 1e-5 for
@@ -87,4 +92,5 @@ def fit_wishart(
         method, tol, max_iter, on_failure, keep_history, progress, device, process_group
     )
     options = {"sample_weight": sample_weight, "shrinkage": shrinkage, "init": init}
+    options["structure"] = structure or Dense()
     return wishart_fit(wishart_request("S", S, n, family, **options), settings)

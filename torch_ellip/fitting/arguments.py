@@ -19,6 +19,10 @@ def is_auto(value: Any) -> bool:
     return isinstance(value, str) and value == "auto"
 
 
+def is_chosen(shrinkage: Any) -> bool:
+    return isinstance(shrinkage, str) and shrinkage in ("auto", "nonlinear")
+
+
 def as_bounded(value: Any, name: str, upper: float, device: torch.device) -> Parameter:
     """A number or one per problem, between 0 and ``upper``."""
     if isinstance(value, str):

@@ -17,15 +17,15 @@ from .._arrays import (
     require_memory,
     result_dtype,
 )
-from ..errors import require_choice
+from ..errors import InputError, require_choice
 from ..families import Family
 from ..families.base import Parameter, above, require_density, require_family
 from ..solver.collective import Ranks
 from ..solver.implicit import refuse_transforms
-from .arguments import as_bounded, as_guess, as_location, is_auto
+from .arguments import as_bounded, as_guess, as_location, is_chosen
 from .samples import Samples
 from .settings import Settings
-from .structures import Dense
+from .structures import Dense, Structure
 
 # p×p arrays that one problem keeps while it is solved.
 _WORK_MATRICES = 16
@@ -43,7 +43,7 @@ class Request(NamedTuple):
     sample_weight: Any = None
     shrinkage: Any = 0.0
     init: Any = None
-    structure: Dense = Dense()
+    structure: Structure = Dense()
     first_index: Any = 0
     needs_density: bool = False
 
@@ -61,6 +61,10 @@ class Rows(NamedTuple):
     origin: Tensor | None
     # Of the fits that prepared this one.
     verdicts: Tensor | None = None
+    rank: Tensor | None = None
+    # If the fit works on standard channels: their units ``(B, p)``, and which mostly stood still.
+    units: Tensor | None = None
+    stale: Tensor | None = None
 
 
 class Batch(NamedTuple):
@@ -117,7 +121,7 @@ def _columns(request: Request, data: Array, count: int) -> dict[str, tuple[Any, 
     home, p, wide = device_of(data), data.shape[-1], double_dtype(result_dtype(data))
     numbers = {"n": above(request.n, 0, "n", "positive"), **request.family.parameters()}
     amount, location = request.shrinkage, request.location
-    if not (amount is None or is_auto(amount) or _is_zero(amount)):
+    if not (amount is None or is_chosen(amount) or _is_zero(amount)):
         numbers["shrinkage"] = as_bounded(amount, "shrinkage", 1, home)
     columns: dict[str, tuple[Any, int]] = {}
     for name, value in numbers.items():
@@ -148,6 +152,17 @@ def _flattened(value: Any, event_dims: int, batch: torch.Size) -> Any:
     return value.expand(batch + event).reshape(batch.numel(), *(event or (1,)))
 
 
+def _check_structure(request: Request, settings: Settings, p: int) -> None:
+    if not isinstance(request.structure, Structure):
+        raise InputError(
+            "structure must be None, or an instance such as torch_ellip.structures.Toeplitz(); got "
+            f"{request.structure!r}."
+        )
+    request.structure.check(p)
+    if settings.method != "auto" and not (request.structure.is_dense and request.kind.is_complete):
+        raise InputError('A structure, or nan_policy="omit", needs method="auto".')
+
+
 def _convert(request: Request, settings: Settings, ranks: Ranks) -> Batch:
     settings.check()
     name, kind, family = request.name, request.kind, request.family
@@ -161,7 +176,8 @@ def _convert(request: Request, settings: Settings, ranks: Ranks) -> Batch:
     require_memory(_WORK_MATRICES * 8 * c * p**2, device, "One fit", remedy)
 
     require_family(family)
-    if request.needs_density:
+    _check_structure(request, settings, p)
+    if request.needs_density and not (family.directional and request.n is not None):
         require_density(family, "fit_wishart", known=False)
     if settings.method != "auto" and not family.has_loss:
         require_density(family, f'method="{settings.method}"')
@@ -191,6 +207,8 @@ def _convert(request: Request, settings: Settings, ranks: Ranks) -> Batch:
     given = get("sample_weight"), get("location"), get("init")
     origin = get("init location") if location == "joint" else None
     rows = Rows(get("n"), get("shrinkage"), parameters, *given, origin)
+    if (rank := getattr(request.structure, "rank", None)) is not None:
+        rows = rows._replace(rank=torch.full((batch.numel(), 1), rank, device=home))
     layout = batch, batch.numel(), p, c, dtype, home, device
     return Batch(request, settings, data, family, rows, location, *layout, ranks, (count,), tracked)
 
@@ -209,5 +227,7 @@ def as_batch(request: Request, settings: Settings) -> Batch:
     common |= {"The family's weight": family.sampled_weights(batch.c * batch.p, batch.device)}
     common |= {key: getattr(batch, key) for key in ("shape", "p", "dtype", "location", "tracked")}
     common |= settings._asdict() | dict.fromkeys(("progress", "device", "process_group"))
-    ranks.require_same(common | {'shrinkage="auto"': is_auto(request.shrinkage)})
+    amount = request.shrinkage if is_chosen(request.shrinkage) else None
+    chosen = {"The shrinkage rule": amount, "structure": request.structure, "kind": request.kind}
+    ranks.require_same(common | chosen)
     return batch._replace(counts=tuple(ranks.gather(batch.counts[0])))

@@ -64,7 +64,7 @@ def load_samples(
             with torch.no_grad():
                 faults = kind(data, share, None, device, ranks).defects(batch.settings.trusted)
             hidden = None if faults is None else flags & (faults > 0)
-    return kind(data, share, hidden, device, ranks, on_block)
+    return kind(data, share, hidden, device, ranks, on_block, rows.units)
 
 
 def as_problem(batch: Batch, samples: Samples, rows: Rows) -> Problem:
@@ -76,7 +76,7 @@ def as_problem(batch: Batch, samples: Samples, rows: Rows) -> Problem:
         samples = samples.placed(rows.centre, batch.location == "mean", family.directional)
     logdet = samples.mean(samples.log_determinants()) if rows.n is None else None
     n, shrinkage = tensor(rows.n), tensor(rows.shrinkage)
-    return Problem(samples, family, n, shrinkage, free, batch.request.structure, logdet)
+    return Problem(samples, family, n, shrinkage, free, batch.request.structure, logdet, rows.rank)
 
 
 def problems(batch: Batch, index: Tensor | None, columns: Any) -> Iterator[tuple[Problem, Any]]:

@@ -57,18 +57,25 @@ def applies(batch: Batch) -> bool:
         return False
     if not (batch.size and batch.counts[0] and batch.c * batch.p <= kernels.LARGEST_FIT):
         return False
-    has_kernel = batch.request.kind.has_kernel and batch.request.structure.has_kernel
+    has_kernel = batch.request.kind.has_kernel and batch.request.structure.is_dense
     formula = batch.family.formula(batch.c * batch.p) if has_kernel else None
     if formula is None or (
         batch.rows.n is None and (formula.kind not in _WITH_UNKNOWN_N or batch.p == 1)
     ):
         return False
-    return _is_readable(batch.data) or _entries(batch) <= _LARGEST_CONVERTED
+    return (_is_readable(batch.data) and batch.rows.units is None) or _entries(
+        batch
+    ) <= _LARGEST_CONVERTED
 
 
 def _pieces(batch: Batch) -> Iterator[np.ndarray]:
     data, dims = batch.data, 1 + batch.request.kind.event_dims
     readable = _is_readable(data)
+    if (units := batch.rows.units) is not None:
+        size, wide = max(1, _CONVERTED // _entries(batch)), double_dtype(batch.dtype)
+        for piece, scales in zip(split_batch(data, batch.shape, dims, size), units.split(size)):
+            yield as_numpy(batch.request.kind.standardized(load(piece, wide, batch.home), scales))
+        return
     own = data.shape[: data.ndim - dims] == batch.shape
     if readable and own and len(batch.shape) < 2:
         yield as_numpy(data) if batch.shape else as_numpy(data)[None]

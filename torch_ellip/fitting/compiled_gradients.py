@@ -33,6 +33,8 @@ _MOST_SHRINKAGE = 0.9999
 
 def applies(batch: Batch) -> bool:
     weights, amount = batch.rows.sample_weight, batch.rows.shrinkage
+    if batch.rows.units is not None:
+        return False
     # A kernel hides the samples of weight 0, which still have a derivative in that weight.
     if weights is not None and weights.requires_grad and not weights.all():
         return False

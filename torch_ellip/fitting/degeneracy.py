@@ -27,5 +27,8 @@ def shrunk_by(frame: Frame, start: Tensor) -> Tensor:
 def rounding_floor(problem: Problem, frame: Frame) -> Tensor:
     """The residual below which rounding in the data hides the solution."""
     samples = problem.samples
-    amplified = samples.amplification(condition(invert_lower(frame.whitener), frame.whitener))
+    amplified = condition(invert_lower(frame.whitener), frame.whitener)
+    # A structure, or the filling of gaps, works on the scatter itself.
+    if problem.structure.is_dense and samples.is_complete:
+        amplified = samples.amplification(amplified)
     return (4 * torch.finfo(torch.float64).eps * (amplified + samples.p)).nan_to_num(0, 0)

@@ -20,6 +20,7 @@ from .samples.vectors import VectorView
 AS_NEAR = 1 + 1e-9
 _SPACING = 0.01
 _LONGEST_SCALE_STEP = 5.0
+_SCALE_STEPS = 5
 
 
 @functools.cache
@@ -61,6 +62,17 @@ def rough_scale_step(problem: Problem, q: Tensor) -> Tensor:
     """A δ that brings q from any units near its law, or 0 if it is near already."""
     family, samples, d = problem.family, problem.samples, problem.d
     return family.rough_scale(family.typical(d).log() - samples.mean_log(q), q, d, samples.mean)
+
+
+def balanced_forms(problem: Problem, q: Tensor) -> Tensor:
+    """q times the factor that balances the scale, with its gradient."""
+    with torch.no_grad():
+        stretch = rough_scale_step(problem, q)
+        for _ in range(_SCALE_STEPS):
+            step, slope = scale_step(problem, q * stretch.exp())
+            stretch = stretch + step
+    q = q * stretch.exp()
+    return q * ((1 - scale_balance(problem, q)) / slope).clamp(-1, 1).exp()
 
 
 def determinant_step(whitener: Tensor) -> Tensor:

@@ -115,7 +115,8 @@ class FixedPoint(NamedTuple):
             forms, frame = forms * stretch.exp(), _rescaled(frame, stretch)
 
         change = balance(problem, view, forms, pinned)
-        shape = problem.structure.residual(change.scatter)
+        shape, latent = problem.structure.residual(change.scatter, frame, problem.rank)
+        frame = frame._replace(latent=latent)
         residual = real_entries(shape)
         if change.shift is not None and change.sharpness is not None:
             shift = change.shift * (1 if stretch is None else (stretch / 2).exp().unsqueeze(-1))

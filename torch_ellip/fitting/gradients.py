@@ -64,7 +64,7 @@ class _Linearization:
             scale = -determinant_step(frame.whitener)
         else:
             scale = scale_balance(problem, view.forms.clamp_min(SMALLEST_FORM)) / self.slope
-        shape = problem.structure.residual(change.scatter)
+        shape, _ = problem.structure.residual(change.scatter, frame, problem.rank)
         parts = [real_entries(add_identity(shape, scale.squeeze(-1)))]
         sharpness = change.sharpness if sharpness is None else sharpness
         if change.shift is not None and sharpness is not None:
@@ -94,7 +94,7 @@ def differentiate(batch: Batch, solution: Solution) -> Values:
     values, state, solved = solution.values, solution.state, solution.verdicts == 0
     assert state is not None and values.whitener is not None and values.forms is not None
     tolerance = min(10 * batch.settings.tolerance(batch.dtype), 1e-4)
-    frame = Frame(values.whitener, state.origin, state.offset)
+    frame = Frame(values.whitener, state.origin, state.offset, state.latent)
     roots = Estimate(frame, values.forms, state.pinned, coordinates=state.coordinates)
     if not solved.any():
         inputs: Any = (batch.data, *batch.rows, *batch.rows.parameters)

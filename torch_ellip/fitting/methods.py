@@ -19,7 +19,10 @@ _ROUND = 50
 
 
 def has_closed_form(problem: Problem, settings: Settings) -> bool:
-    return problem.family.weighs_alike and settings.method == "auto" and not problem.has_unknowns
+    is_plain = (
+        problem.structure.is_dense and problem.samples.is_complete and not problem.has_unknowns
+    )
+    return problem.family.weighs_alike and settings.method == "auto" and is_plain
 
 
 def closed_form(problem: Problem, frame: Frame, settings: Settings) -> Outcome[Estimate]:
@@ -73,6 +76,7 @@ def solve(problem: Problem, frame: Frame, settings: Settings) -> Outcome[Estimat
     """
     if settings.method == "auto":
         descends = problem.family.has_loss and problem.family.fixes_scale
+        descends &= problem.structure.is_dense and problem.samples.is_complete
         spent = min(_PATIENCE, settings.budget) if descends else settings.budget
         outcome, start = _fixed_point(problem, frame, settings, spent)
         # Negative or fast-growing weights (Kotz) can throw the fixed point out of the cone.

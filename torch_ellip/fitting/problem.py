@@ -7,7 +7,7 @@ from torch import Tensor
 from ..families import DensityGenerator, Family
 from ..solver.loop import take
 from .samples import Frame, Samples, View
-from .structures import Dense
+from .structures import Dense, Structure
 
 
 class Problem(NamedTuple):
@@ -18,9 +18,10 @@ class Problem(NamedTuple):
     n: Tensor | None
     shrinkage: Tensor | None = None
     free_location: bool = False
-    structure: Dense = Dense()
+    structure: Structure = Dense()
     # The weighted mean of log det S, if n is to be estimated.
     mean_logdet: Tensor | None = None
+    rank: Tensor | None = None
 
     @property
     def d(self) -> Tensor:
@@ -37,7 +38,9 @@ class Problem(NamedTuple):
         return self.n is None or bool(self.family.unknowns())
 
     def view(self, frame: Frame) -> View:
-        return self.samples.view(frame, self.shrinkage)
+        return self.samples.weighed_view(
+            frame, self.shrinkage, lambda q: self.family.weight(q, self.d)
+        )
 
     def select(self, index: Tensor) -> Self:
         family = self.family.map(lambda parameter: take(parameter, index))

@@ -40,6 +40,7 @@ class State(NamedTuple):
     # Only from a kernel: the statistics that the unknowns were estimated from.
     plain_forms: Tensor | None = None
     mean_logdet: Tensor | None = None
+    latent: Tensor | None = None
 
 
 class Solution(NamedTuple):
@@ -87,7 +88,8 @@ def record(batch: Batch, values: Values, outcome: Outcome[Estimate], verdicts: T
     answer, state = outcome.answer, None
     if batch.keeps_state:
         by_kernel = torch.zeros_like(outcome.converged)
-        state = State(by_kernel, *answer.frame[1:], answer.pinned, answer.coordinates)
+        _, origin, offset, latent = answer.frame
+        state = State(by_kernel, origin, offset, answer.pinned, answer.coordinates, latent=latent)
     variance = answer.scale_variance
     if (lost := is_lost(verdicts)).any():
         values, variance = map_tensors(

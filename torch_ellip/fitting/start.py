@@ -5,7 +5,7 @@ from torch import Tensor
 
 from ..linalg.basics import shrink
 from ..linalg.defects import condition, rank, singular_condition
-from ..linalg.factor import invert_lower
+from ..linalg.factor import cholesky, invert_lower, unwhiten, whitener
 from ..solver.loop import per_problem, put
 from .batch import Rows
 from .failures import Status, first_cause, is_lost, sample_verdict, verdict
@@ -25,9 +25,10 @@ def _from_moments(problem: Problem, trimmed: bool) -> tuple[Frame, Tensor, Tenso
     origin, scatter = problem.samples.moments(problem.free_location, trimmed)
     if problem.shrinkage is not None:
         scatter = shrink(scatter, problem.shrinkage.view(-1))
-    factor = problem.structure.factor(scatter)
+    allowed, latent = problem.structure.start(scatter, problem.rank)
+    factor = cholesky(allowed)
     offset = None if origin is None else torch.zeros_like(origin)
-    frame = Frame(invert_lower(factor), origin, offset)
+    frame = Frame(invert_lower(factor), origin, offset, latent)
     return frame, scatter, singular(problem, factor, frame.whitener)
 
 
@@ -51,7 +52,8 @@ def _first_frame(problem: Problem, careful: bool) -> tuple[Frame, Tensor | None]
 
 def _count_verdicts(problem: Problem) -> Tensor | None:
     samples = problem.samples
-    found = samples.too_few(problem.free_location + (problem.family.directional and samples.p > 1))
+    spare = problem.free_location + (problem.family.directional and samples.p > 1)
+    found = samples.too_few(problem.structure.fewest(samples.p) + spare)
     if found is None:
         return None
     flags, counts = found
@@ -72,7 +74,11 @@ def start(
         low_rank = ~samples.log_determinants().isfinite() * Status.LOW_RANK
         verdicts = first_cause(verdicts, sample_verdict(low_rank, samples.ranks))
     if not has_closed_form(problem, settings):
-        frame = frame if rows.whitener is None else frame._replace(whitener=rows.whitener)
+        if rows.whitener is not None and problem.structure.is_dense:
+            frame = frame._replace(whitener=rows.whitener)
+        elif rows.whitener is not None:
+            allowed, latent = problem.structure.start(unwhiten(rows.whitener), problem.rank)
+            frame = frame._replace(whitener=whitener(allowed), latent=latent)
         frame = frame if rows.origin is None else frame._replace(origin=rows.origin)
     if verdicts is not None:
         lost = per_problem(is_lost(verdicts), frame.whitener)

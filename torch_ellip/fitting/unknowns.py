@@ -210,6 +210,24 @@ class _Newton(NamedTuple):
         return self.report(*choose(better, moved, kept))
 
 
+def with_best_unknowns(problem: Problem, forms: Tensor) -> Problem:
+    """The problem with the family under which these forms are likeliest, at any scale."""
+    if not problem.has_unknowns:
+        return problem
+    profile = Profile.of(problem, forms, forms.new_ones(len(forms), 1, 1))
+    with torch.no_grad():
+        fixed = profile._replace(traces=profile.traces.detach())
+        start, newton = fixed.start(), _Newton(fixed, 1e-9)
+        local = curvature(fixed, start)
+        first = newton.report(start, local, torch.ones_like(local.value))
+        coordinates = iterate(newton, first, 2 * _MAX_NEWTON_STEPS).answer
+    if forms.requires_grad:
+        _, score = profile.score(coordinates.clone().requires_grad_())
+        step = (curvature(fixed, coordinates).inverse @ score.unsqueeze(-1)).squeeze(-1)
+        coordinates = coordinates + (step - step.detach())
+    return completed(problem, coordinates)
+
+
 class _Alternation(NamedTuple):
     problem: Problem
     settings: Settings

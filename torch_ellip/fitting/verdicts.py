@@ -36,7 +36,11 @@ def judge(
 ) -> Tensor:
     samples, answer, converged = problem.samples, outcome.answer, outcome.converged
     limits = torch.finfo(samples.result_dtype)
-    least, largest = real_product(factor, factor).sum(-1).aminmax(dim=-1)
+    variances = real_product(factor, factor).sum(-1)
+    least, largest = variances.aminmax(dim=-1)
+    if samples.units is not None:
+        low, high = (variances * samples.units.square()).aminmax(dim=-1)
+        least, largest = least.minimum(low), largest.maximum(high)
     degenerate = singular(problem, factor, answer.frame.whitener) | answer.degenerate
     found = [
         verdict(~converged, Status.NOT_CONVERGED),

@@ -51,6 +51,8 @@ class Frame(NamedTuple):
     whitener: Tensor
     origin: Tensor | None = None
     offset: Tensor | None = None
+    # What a structure keeps beside the scatter.
+    latent: Tensor | None = None
 
 
 class View(Protocol):
@@ -122,10 +124,12 @@ class Samples(Population):
     block_factor = 1
     has_location = False
     has_kernel = True
+    # Samples with gaps are held whole, and have no closed form and no descent.
+    is_complete = True
     # A known location, subtracted as the samples are read.
     centre: Tensor | None = None
     # Attributes with one row per problem.
-    _batched: tuple[str, ...] = ("share", "hidden", "centre")
+    _batched: tuple[str, ...] = ("share", "hidden", "centre", "units")
 
     def __init__(
         self,
@@ -135,13 +139,15 @@ class Samples(Population):
         device: torch.device,
         ranks: Ranks,
         on_block: Callable[[int], object] | None = None,
+        units: Tensor | None = None,
     ) -> None:
-        self.hidden, self.on_block = hidden, on_block
+        self.hidden, self.on_block, self.units = hidden, on_block, units
         self.stored_dtype = stored_dtype(values)
         self.result_dtype = result_dtype(values)
         self.dtype = double_dtype(self.stored_dtype)
         super().__init__(values.shape, 1 + self.dtype.is_complex, share, device, ranks)
         length = max(1, self.capacity(device) // self.footprint(self.c, self.p))
+        length = length if self.is_complete else max(self.count, 1)
         # Whole multiples of the threads let a block be shared among them.
         length -= length % 16 if self.count > length > 16 else 0
         self.spans = [slice(k, k + length) for k in range(0, max(self.count, 1), length)]
@@ -168,9 +174,15 @@ class Samples(Population):
         block = load(piece, self.dtype, self.device)
         if self.on_block is not None:
             self.on_block(1)
-        if self.hidden is None:
-            return block
-        return block.masked_fill(self.hidden[(slice(None), span) + (None,) * self.event_dims], 0)
+        if self.hidden is not None:
+            block = block.masked_fill(self.hidden[:, span, *(None,) * self.event_dims], 0)
+        return block if self.units is None else self.standardized(block, self.units)
+
+    @classmethod
+    def standardized(cls, values: Tensor, units: Tensor) -> Tensor:
+        """Samples ``(B, K, ...)`` over their channels' units ``(B, p)``."""
+        inverse = units.reciprocal().unsqueeze(1)
+        return values * (inverse if cls.event_dims == 1 else inverse[..., None] * inverse[:, None])
 
     def blocks(self) -> Iterable[Tensor]:
         return self._pieces if self.resident else map(self._read, self._pieces, self.spans)
@@ -209,10 +221,8 @@ class Samples(Population):
         """A first location, if it is free, and scatter. ``trimmed`` divides samples by size."""
         raise NotImplementedError
 
-    def too_few(self, spare: int) -> tuple[Tensor, Tensor] | None:
-        """Where counting shows that a fit with ``spare`` more unknowns has no scatter, and the
-        counts; or None if that is nowhere.
-        """
+    def too_few(self, needed: int) -> tuple[Tensor, Tensor] | None:
+        """Where there are fewer vectors than ``needed``, and the counts; or None for nowhere."""
         return None
 
     def log_determinants(self) -> Tensor:
@@ -221,6 +231,24 @@ class Samples(Population):
 
     def view(self, frame: Frame, shrinkage: Tensor | None = None) -> View:
         raise NotImplementedError
+
+    def weighed_view(
+        self, frame: Frame, shrinkage: Tensor | None, weight: Callable[[Tensor], Tensor]
+    ) -> View:
+        """The ``view`` under a family with this ``weight``, on which gaps depend."""
+        return self.view(frame, shrinkage)
+
+    def middle(self, weights: Tensor) -> Tensor | None:
+        """The weighted mean as a frame's origin, for samples that have a location."""
+        return None
+
+    def powers(self, origin: Tensor | None) -> Iterable[Tensor]:
+        """Blocks ``(B, p, K)`` of each channel's power about ``origin``; 0 where it is unknown."""
+        raise NotImplementedError
+
+    def presence(self) -> Tensor:
+        """Which entries of the ``powers`` are known."""
+        return torch.ones((1, 1, 1), dtype=torch.bool, device=self.device)
 
     def location(self, frame: Frame) -> Tensor | None:
         """The location ``(B, p)``, for samples that have one."""
@@ -240,4 +268,5 @@ class Samples(Population):
 
 
 def inverse_or_zero(sizes: Tensor) -> Tensor:
-    return sizes.reciprocal().masked_fill_(sizes <= 0, 0)
+    nothing = sizes <= 0
+    return sizes.masked_fill(nothing, 1).reciprocal().masked_fill(nothing, 0)

@@ -9,6 +9,7 @@ from ..._arrays import require_square
 from ...errors import InputError
 from ...linalg.basics import (
     congruence,
+    diagonal,
     factor_logdet,
     field_view,
     hermitian,
@@ -69,6 +70,9 @@ class MatrixSamples(Samples):
 
     def sum(self, weights: Tensor, frame: Frame | None = None) -> Tensor:
         return self._total(self.weighted_blocks(weights))
+
+    def powers(self, origin: Tensor | None) -> Iterable[Tensor]:
+        return (diagonal(x).mT.nan_to_num(0, 0, 0).clamp_min(0) for x in self.blocks())
 
     def squared_norms(self, frame: Frame) -> Tensor:
         return joined((real_entries(block).square().sum(-1) for block in self.blocks()), self.count)

@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Iterable
-from typing import Self
+from typing import NamedTuple, Self
 
 import torch
 from torch import Tensor
@@ -28,6 +28,14 @@ from .base import Frame, Samples, inverse_or_zero, joined, total
 # Below this condition, whitening a sum is as accurate as summing whitened samples.
 _MILD_CONDITION = 1e4
 _MAX_TRIMMING_STEPS = 100
+
+
+class Filled(NamedTuple):
+    """Samples with their gaps filled, the mean scatter that this hides, and each one's gaps."""
+
+    samples: "VectorSamples"
+    unseen: Tensor
+    missing: Tensor
 
 
 class VectorSamples(Samples):
@@ -72,8 +80,7 @@ class VectorSamples(Samples):
         blur = 4 * torch.finfo(torch.float64).eps * (sizes + self.centre.abs())
         return joined(((x.abs() <= blur).all(-2) for x in self.blocks()), self.count)
 
-    def too_few(self, spare: int) -> tuple[Tensor, Tensor] | None:
-        needed = self.p + spare
+    def too_few(self, needed: int) -> tuple[Tensor, Tensor] | None:
         if not isinstance(self.share, Tensor) and round(1 / self.share) >= needed:
             return None
         counts = self.ranks.sum((self.shares() > 0).sum(-1))
@@ -117,12 +124,22 @@ class VectorSamples(Samples):
             rest = self.ranks.sum(self.first_moment(self.centred(rough), shares))
         return rough + rest
 
+    def middle(self, weights: Tensor) -> Tensor:
+        return self.centroid(weights)
+
+    def powers(self, origin: Tensor | None) -> Iterable[Tensor]:
+        squares = (x.nan_to_num(0, 0, 0).square() for x in self.centred(origin))
+        return (x.unflatten(1, (self.p, self.c)).sum(2) * self.presence() for x in squares)
+
+    def filled(self, frame: Frame) -> Filled:
+        return Filled(self, torch.zeros_like(frame.whitener), frame.whitener.real.new_zeros(()))
+
     def lengths(self, blocks: Iterable[Tensor]) -> Tensor:
         return joined(((block * block).sum(-2) for block in blocks), self.count)
 
     def location(self, frame: Frame) -> Tensor:
         origin, offset = frame.origin, frame.offset
-        centre = self.centre if origin is None or offset is None else origin + offset
+        centre = self.centre if origin is None else origin if offset is None else origin + offset
         if centre is None:
             return frame.whitener.new_zeros(frame.whitener.shape[:-1])
         return field_view(centre.squeeze(-1), self.c == 2)
@@ -205,4 +222,4 @@ def shifted(frame: Frame, shift: Tensor) -> Frame:
     step = frame.offset + in_data_units(frame.whitener, shift)
     origin = frame.origin + step
     taken = origin - frame.origin
-    return Frame(frame.whitener, origin, (frame.origin - (origin - taken)) + (step - taken))
+    return frame._replace(origin=origin, offset=(frame.origin - (origin - taken)) + (step - taken))

@@ -1,0 +1,183 @@
+"""Fits of few vectors, weighed by the distances that they would have if left out.
+
+With n near p, a sample draws the estimate so far toward itself that its own distance says little:
+all look alike, the tails look light, and the scale is off. So a pilot fit is reweighted twice.
+"""
+
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from ..families import Tyler
+from ..families.base import SMALLEST_FORM
+from ..fitting.batch import Batch
+from ..fitting.chunks import merged, problems, where_true
+from ..fitting.engine import fit
+from ..fitting.equations import balanced_forms
+from ..fitting.failures import is_lost
+from ..fitting.problem import Problem
+from ..fitting.samples import Frame, VectorSamples
+from ..fitting.solution import Solution, Values, unknown_values
+from ..fitting.structures import Dense
+from ..fitting.unknowns import with_best_unknowns
+from ..linalg.basics import diagonal, factor_logdet, hermitian, real_view, shrink, trace
+from ..linalg.factor import cholesky, whitener
+from ..solver.loop import choose
+from .nonlinear import nonlinear_scatter
+from .shrinkage import best_amount, mildly_shrunk
+from .units import with_units
+
+_ROUNDS = 2
+# With fewer samples a channel, unknown tails are judged by held-out distances, and the family's own
+# fit is no safe pilot.
+_FEW = 5
+# The least form, relative to the typical one. Tyler's weight is infinite at the location.
+_NEAREST = 1e-6
+
+
+class _Moments(NamedTuple):
+    origin: Tensor | None
+    scatter: Tensor
+    # Each sample's weight in the scatter, and its leverage on the location.
+    mass: Tensor
+    leverage: Tensor | float
+
+
+def _moments(problem: Problem, forms: Tensor, at_mean: bool) -> _Moments:
+    samples, family, share = problem.samples, problem.family, problem.samples.shares()
+    weights = family.weight(forms, problem.d)
+    origin, mass = None, weights * share
+    leverage: Tensor | float = 0.0
+    if problem.free_location or at_mean:
+        pulls = torch.ones_like(forms) if at_mean else family.location_weight(forms, problem.d)
+        pulls = weights if pulls is None else pulls
+        origin = None if at_mean else samples.middle(pulls * share)
+        leverage = pulls.square() / weights.abs().clamp_min(1e-300)
+        leverage = (leverage * share / samples.mean(leverage)).clamp_max(0.99)
+    return _Moments(origin, hermitian(samples.sum(mass, Frame(mass, origin))), mass, leverage)
+
+
+def _floored(problem: Problem, forms: Tensor) -> Tensor:
+    samples = problem.samples
+    level = samples.mean_log(forms) / samples.mean((forms > SMALLEST_FORM).double())
+    return forms + _NEAREST * level.exp()
+
+
+def _left_out(problem: Problem, moments: _Moments, amount: Tensor) -> Tensor:
+    """Each sample's form under the shrunk scatter of the others, by Sherman and Morrison."""
+    frame = Frame(whitener(shrink(moments.scatter, amount.view(-1))), moments.origin)
+    forms, rest = problem.samples.view(frame).forms, 1 - moments.leverage
+    leverage = (1 - amount) * moments.mass * forms / (problem.samples.c * rest)
+    return forms / (rest**2 * (1 - leverage).clamp_min(1e-12))
+
+
+def _without_stale(scatter: Tensor, stale: Tensor) -> Tensor:
+    """A channel that mostly stood still gets the usual variance, and no correlation."""
+    variances = diagonal(scatter)
+    usual = variances.masked_fill(stale, torch.nan).nanmedian(-1, keepdim=True).values
+    apart = torch.diag_embed(variances.maximum(usual.nan_to_num(0)))
+    return torch.where(stale.unsqueeze(-1) | stale.unsqueeze(-2), apart, scatter)
+
+
+def _reweighted(
+    batch: Batch, problem: Problem, pilot: Values, count: Any, stale: Tensor, is_final: bool
+) -> tuple[Values, Tensor]:
+    """The values, and the amount of shrinkage."""
+    assert isinstance(problem.samples, VectorSamples) and pilot.location is not None
+    assert pilot.whitener is not None and pilot.forms is not None
+    at_mean, located = batch.location == "mean", batch.location != "known"
+    origin = real_view(pilot.location).unsqueeze(-1) if problem.free_location else None
+    samples, unseen, missing = problem.samples.filled(Frame(pilot.whitener, origin))
+    problem = problem._replace(samples=samples)
+    count = (count - int(located) + 0 * pilot.forms[:, :1]).clamp_min(1)
+    # What the gaps hide, relative to what is seen, stays as in the pilot.
+    unseen = (
+        unseen
+        / trace(samples.sum(pilot.weights * samples.share, Frame(unseen, origin)))[:, None, None]
+    )
+    known, forms = problem._replace(family=Tyler()), pilot.forms
+    if not problem.family.weighs_alike:
+        forms = problem.d / pilot.weights.abs().clamp_min(1e-300)
+        forms = _floored(problem, forms.where(pilot.weights != 0, pilot.forms))
+
+    def moments_at(known: Problem, forms: Tensor) -> tuple[_Moments, Tensor, Tensor]:
+        found = _moments(known, forms, at_mean)
+        hidden = unseen * trace(found.scatter)[:, None, None]
+        found = found._replace(scatter=found.scatter + hidden)
+        return found, hidden, best_amount(found.scatter, count, batch.c, batch.dtype)
+
+    if problem.family.weighs_alike:
+        known = problem
+    for _ in range(0 if problem.family.weighs_alike else _ROUNDS):
+        moments, _, amount = moments_at(known, forms)
+        forms = _left_out(problem, moments, amount) * batch.p / (batch.p - missing).clamp_min(1)
+        forms = _floored(problem, forms)
+        # Only a fit that follows can collapse onto a sample.
+        bounded = problem._replace(free_location=problem.free_location and not is_final)
+        known = with_best_unknowns(bounded, forms)._replace(free_location=problem.free_location)
+        forms = balanced_forms(known, forms) if known.family.fixes_scale else forms
+
+    moments, hidden, amount = moments_at(known, forms)
+    if is_final and batch.request.shrinkage == "nonlinear":
+        scatter = nonlinear_scatter(samples, moments.mass, moments.scatter, located, hidden)
+        # The least linear amount keeps it definite where the channels are dependent.
+        least = max(4 * batch.p * torch.finfo(batch.dtype).eps, 1e-9)
+        scatter = shrink(scatter, amount.new_full((len(scatter),), least))
+    else:
+        scatter = shrink(moments.scatter, amount.view(-1))
+    scatter = _without_stale(scatter, stale)
+    weights = known.family.weight(forms, known.d).masked_fill(samples.shares() == 0, 0)
+    if not known.family.fixes_scale:
+        unit = (factor_logdet(cholesky(scatter)) / -batch.p).exp().unsqueeze(-1)
+        scatter, weights = scatter * unit.unsqueeze(-1), weights * unit
+    location = samples.location(Frame(scatter, moments.origin))
+    return Values(scatter, weights, location, unknown_values(batch, known)), amount
+
+
+def has_few(batch: Batch) -> Tensor:
+    """``(B,)``. Gaps count as few samples, since a filled sample also hides its own distance."""
+    few = torch.as_tensor(batch.effective_count() < _FEW * batch.p, device=batch.home)
+    return (few | (not batch.request.kind.is_complete)).reshape(-1).expand(batch.size)
+
+
+def _pilot(batch: Batch) -> Solution:
+    few = has_few(batch) & (not batch.family.weighs_alike)
+    batch = mildly_shrunk(batch)._replace(settings=batch.settings._replace(exact=True))
+    tyler = batch.with_family(Tyler())._replace(settings=batch.settings._replace(method="auto"))
+    if few.all() or not few.any():
+        return fit(tyler if few.any() else batch)
+    masked = (fit(x._replace(settings=x.settings.for_pilot())) for x in (tyler, batch))
+    # Both have verdicts for the problems that are not theirs, so only a third fit may raise.
+    both = [x._replace(values=x.values._replace(unknowns=()), state=None) for x in masked]
+    pilot: Solution = choose(few, *(x._replace(scale_variance=None) for x in both))
+    if batch.settings.on_failure == "raise" and pilot.verdicts.any():
+        fit(tyler.with_rows(verdicts=pilot.verdicts))
+    return pilot
+
+
+def reweighted_fit(batch: Batch, is_final: bool = True) -> tuple[Batch, Solution]:
+    """The batch in its standard units and with its amount, and the solution there."""
+    batch = with_units(batch)
+    pilot = _pilot(batch)
+    index = where_true(~is_lost(pilot.verdicts))
+    columns = pilot.values, batch.effective_count(), batch.rows.stale
+    parts = [_reweighted(batch, x, *own, is_final) for x, own in problems(batch, index, columns)]
+    blank = torch.full((batch.size,), torch.nan, dtype=torch.float64, device=batch.home)
+    lost = Values(*pilot.values[:3], (blank,) * len(batch.family.unknowns()))
+    values, amount = merged((lost, blank.unsqueeze(-1)), index, parts, batch.home)
+    values = values._replace(scatter=values.scatter.to(batch.dtype))
+    return batch.with_rows(shrinkage=amount), pilot._replace(values=values)
+
+
+def with_held_out_tails(batch: Batch) -> tuple[Batch, tuple[Tensor, ...]]:
+    """The batch with its family's unknown parameters filled in, and their values."""
+    quiet = batch._replace(settings=batch.settings.for_pilot())
+    dense = quiet._replace(request=batch.request._replace(structure=Dense()))
+    _, solution = reweighted_fit(dense.with_rows(verdicts=None), is_final=False)
+    values = solution.values.unknowns
+    if not (few := has_few(batch)).all():
+        values = choose(few, values, fit(quiet).values.unknowns)
+    # A problem that is lost must still fail for its own reason.
+    found = {k: x.nan_to_num(1).unsqueeze(-1) for k, x in zip(batch.family.unknowns(), values)}
+    return batch.with_family(batch.family.replace(**found)), values

@@ -1,0 +1,98 @@
+"""What every structure offers.
+
+A structure maps a weighted sum to a better scatter of its kind. The engine steps toward that scatter
+as it would toward the sum, so one equation serves the step, the stopping rule and the gradient.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ...linalg.basics import (
+    diagonal,
+    hermitian_congruence,
+    identity_like,
+    product,
+    unpack_hermitian,
+)
+from ...linalg.factor import invert_lower, nudge, whitener
+from ...linalg.fusion import fused
+from ..samples import Frame
+
+# A scatter, and whatever else the structure wants back in the next ``Frame.latent``.
+Proposal = tuple[Tensor, Tensor | None]
+
+
+@fused(2)
+def shape_residual(whitened: Tensor) -> Tensor:
+    return whitened / diagonal(whitened).mean(-1)[..., None, None] - identity_like(whitened)
+
+
+@fused(2, 2, 2)
+def _step(current: Tensor, residual: Tensor, length: Tensor) -> Tensor:
+    return product(whitener(torch.addcmul(identity_like(residual), residual, length)), current)
+
+
+class Structure:
+    """A set of scatters that holds every positive multiple of each. ``rank`` is ``(B, 1)``."""
+
+    is_dense = False
+
+    def check(self, p: int) -> None:
+        """Raise if it cannot have p channels."""
+
+    def fewest(self, p: int) -> int:
+        """With fewer vectors there is no estimate."""
+        return 1
+
+    def freedom(self, p: int, c: int, rank: Any) -> Any:
+        """The number of its real parameters."""
+        raise NotImplementedError
+
+    def units(self, logs: Tensor) -> Tensor:
+        """Of the channels' log scales ``(B, p)``, the part that can be divided out."""
+        return torch.zeros_like(logs)
+
+    def start(self, scatter: Tensor, rank: Any) -> Proposal:
+        """An allowed scatter near a weighted sum."""
+        return self.nearer(scatter, Frame(identity_like(scatter).expand_as(scatter)), rank)
+
+    def nearer(self, scatter: Tensor, frame: Frame, rank: Any) -> Proposal:
+        """An allowed scatter that gives the sum a higher Gaussian likelihood than the frame's."""
+        raise NotImplementedError
+
+    def residual(self, whitened: Tensor, frame: Frame, rank: Any) -> Proposal:
+        """The change of shape that a whitened, weighted sum asks for. It is 0 at a solution."""
+        scatter = hermitian_congruence(invert_lower(frame.whitener), whitened)
+        found, latent = self.nearer(scatter, frame, rank)
+        return shape_residual(hermitian_congruence(frame.whitener, found)), latent
+
+    def step(self, current: Tensor, residual: Tensor, length: Tensor) -> Tensor:
+        """The next whitener. A length of 1 is the plain fixed-point step."""
+        return _step(current, residual, length)
+
+    def nudge(self, current: Tensor, entries: Tensor) -> Tensor:
+        """``step`` to first order, by the residual that has these ``real_entries``."""
+        return nudge(current, unpack_hermitian(entries, current))
+
+    def __eq__(self, other: object) -> bool:
+        return type(other) is type(self) and vars(other) == vars(self)
+
+    def __hash__(self) -> int:
+        return hash(repr(self))
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}({', '.join(f'{k}={x}' for k, x in vars(self).items())})"
+
+
+def newton_step(hessian: Tensor, fisher: Tensor, gradient: Tensor) -> Tensor:
+    """Fisher's step where the Hessian is not positive definite. Only ``gradient`` is tracked."""
+    factor, info = torch.linalg.cholesky_ex(hessian.detach())
+    if (index := info.nonzero()[:, 0]).numel():
+        some = fisher.detach()[index]
+        # Parameters that the data cannot tell apart leave it singular.
+        some = some + 1e-10 * torch.diag_embed(diagonal(some))
+        factor = factor.index_copy(0, index, torch.linalg.cholesky_ex(some).L)
+    half = torch.linalg.solve_triangular(factor, gradient.unsqueeze(-1), upper=False)
+    return -torch.linalg.solve_triangular(factor.mT, half, upper=True).squeeze(-1)
