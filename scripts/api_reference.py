@@ -9,7 +9,8 @@ from pathlib import Path
 from torch_ellip.estimators import results
 
 PAGE = Path(__file__).resolve().parents[1] / "docs" / "api.md"
-MODULES = ("", "manifolds", "optim", "linalg", "nn", "models", "diagnostics", "plot", "sklearn")
+MODULES = ("", "structures", "detection", "manifolds", "optim", "linalg", "nn", "models")
+MODULES += ("diagnostics", "plot", "sklearn")
 INTRODUCTION = """# API reference
 
 `python scripts/api_reference.py` writes this page from the docstrings. A class also has the methods

@@ -26,9 +26,9 @@ LAYERS = [
     {"manifolds"},
     {"distributions", "optim"},
     {"fitting"},
-    {"estimators"},
+    {"estimators", "structures"},
     {"models"},
-    {"nn", "sklearn", "diagnostics"},
+    {"nn", "sklearn", "diagnostics", "detection"},
     {"plot"},
     {"__init__"},
 ]

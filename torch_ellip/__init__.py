@@ -1,6 +1,6 @@
 """Robust, batched, differentiable covariance estimation on Riemannian manifolds."""
 
-from . import diagnostics, linalg, manifolds, models, nn, optim, structures
+from . import detection, diagnostics, linalg, manifolds, models, nn, optim, structures
 from .distributions import CompoundGaussian, Elliptical, EllipticalWishart
 from .errors import ConvergenceError, EllipError, InputError
 from .estimators import (
@@ -54,6 +54,7 @@ __all__ = [
     "Weibull",
     "WindowFit",
     "WishartFit",
+    "detection",
     "diagnostics",
     "fit_center",
     "fit_compound_gaussian",

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from .._arrays import device_of
-from ..errors import InputError
+from ..errors import InputError, require_choice
 from ..families import StudentT, Tyler
 from ..families.base import Parameter
 from ..families.weights import Textured
@@ -18,6 +18,7 @@ from ..fitting.failures import is_lost
 from ..fitting.samples import VectorSamples
 from ..fitting.settings import Settings
 from ..fitting.solution import Solution
+from ..fitting.structures import Dense, Structure
 from ..linalg.basics import factor_logdet, real_view
 from ..solver.collective import Ranks
 from ..solver.loop import choose
@@ -68,7 +69,7 @@ def _least_form(batch: Batch, forms: Tensor) -> Tensor:
 
 @eager
 def compound_fit(request: Request, regularization: Any, settings: Settings) -> CompoundGaussianFit:
-    """The request's family and location are ignored."""
+    """The request's family is ignored."""
     ranks = Ranks(settings.process_group)
 
     def checked() -> Request:
@@ -77,7 +78,11 @@ def compound_fit(request: Request, regularization: Any, settings: Settings) -> C
         given = None
         if not is_auto(regularization):
             given = as_bounded(regularization, "regularization", inf, device_of(request.data))
-        return request._replace(family=Textured(given), location="joint")
+        if isinstance(request.location, str):
+            require_choice("location, if not an array,", request.location, ("joint",))
+        elif given is None:
+            given = 0.0  # With no location to collapse, there is nothing to regularize.
+        return request._replace(family=Textured(given))
 
     batch = as_batch(ranks.together(checked), settings._replace(exact=True))
     (given,) = batch.rows.parameters
@@ -88,7 +93,7 @@ def compound_fit(request: Request, regularization: Any, settings: Settings) -> C
     whitener, origin = first.whitener.detach(), real_view(first.location.detach()).unsqueeze(-1)
     batch = batch.with_family(Textured(floor)).with_rows(
         whitener=whitener if rows.whitener is None else rows.whitener,
-        origin=origin if rows.origin is None else rows.origin,
+        origin=origin if rows.origin is None and batch.location == "joint" else rows.origin,
         verdicts=pilot.verdicts,
     )
     solution = fit(batch)
@@ -97,7 +102,9 @@ def compound_fit(request: Request, regularization: Any, settings: Settings) -> C
     used = floor / batch.c if given is None else torch.zeros_like(floor) + given
     collapsed = (batch.c * used < floor) & (_least_form(batch, forms.detach()) < floor)
     found = fields.of_vectors()
-    found.update(weights=found["weights"].clamp_max(limits.max), family=Tyler())
+    collapsed &= batch.location == "joint"
+    recipe = found["_recipe"]._replace(family=Tyler(), is_compound=batch.location == "joint")
+    found.update(weights=found["weights"].clamp_max(limits.max), family=Tyler(), _recipe=recipe)
     return CompoundGaussianFit(
         **found,
         textures=fields.real(((forms + floor) / (batch.c * batch.p)).clamp_min(limits.tiny)),
@@ -110,8 +117,10 @@ def fit_compound_gaussian(
     X: Any,
     regularization: Parameter | str = "auto",
     *,
+    location: Any = "joint",
     sample_weight: Any = None,
     shrinkage: Parameter | str = 0.0,
+    structure: Structure | None = None,
     init: Any = None,
     method: str = "auto",
     tol: float | None = None,
@@ -129,6 +138,8 @@ def fit_compound_gaussian(
         regularization: ε, in the data's units squared. "auto" chooses it from the data, affine
             equivariantly. 0 is the published estimator, which often collapses onto one sample:
             see ``fit.collapsed``.
+        location: "joint" to estimate it, or its known value. "auto" then takes ε = 0, which gives
+            Tyler's scatter.
         init: a starting scatter, a (location, scatter) pair, or an earlier fit. The default is
             Tyler's joint estimate.
         method: "cg" and "adam" descend on the product manifold; "auto" eliminates the textures.
@@ -138,5 +149,5 @@ def fit_compound_gaussian(
     settings = Settings(
         method, tol, max_iter, on_failure, keep_history, progress, device, process_group
     )
-    request = Request(VectorSamples, "X", X, Tyler(), 1.0, "joint", sample_weight, shrinkage, init)
-    return compound_fit(request, regularization, settings)
+    request = Request(VectorSamples, "X", X, Tyler(), 1.0, location, sample_weight, shrinkage, init)
+    return compound_fit(request._replace(structure=structure or Dense()), regularization, settings)

@@ -8,13 +8,13 @@ from ..families import Family, Gaussian
 from ..families.base import Parameter
 from ..fitting.arguments import is_chosen
 from ..fitting.batch import Request, as_batch
-from ..fitting.engine import eager, fit
+from ..fitting.engine import eager
 from ..fitting.samples import VectorSamples
 from ..fitting.samples.gaps import GappedVectors
 from ..fitting.settings import Settings
 from ..fitting.structures import Dense, Structure
 from .fields import Fields
-from .held_out import has_few, reweighted_fit, with_held_out_tails
+from .held_out import fit_without_collapse, has_few, reweighted_fit, with_held_out_tails
 from .results import EllipticalFit
 from .shrinkage import with_choices
 
@@ -26,11 +26,11 @@ def elliptical_fit(request: Request, settings: Settings) -> EllipticalFit:
         batch, solution = reweighted_fit(batch)
     elif batch.family.unknowns() and has_few(batch).any():
         known, values = with_held_out_tails(batch)
-        solution = fit(known := with_choices(known))
+        solution = fit_without_collapse(known := with_choices(known))
         solution = solution._replace(values=solution.values._replace(unknowns=values))
         batch = known._replace(family=batch.family)
     else:
-        solution = fit(batch := with_choices(batch))
+        solution = fit_without_collapse(batch := with_choices(batch))
     return EllipticalFit(**Fields(batch, solution).of_vectors())
 
 
@@ -38,7 +38,7 @@ def with_nan_policy(request: Request, nan_policy: str) -> Request:
     """For "omit", the request that takes NaN for a gap, and leaves out a row of nothing else."""
     require_choice("nan_policy", nan_policy, ("raise", "omit"))
     if nan_policy == "raise":
-        return request
+        return request._replace(takes_gaps=True)
     data, weights = as_tensor(request.data, request.name), request.sample_weight
     VectorSamples.check_shape(tuple(data.shape), request.name)
     seen = ~data.isnan().all(-1)

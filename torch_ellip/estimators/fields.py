@@ -8,6 +8,7 @@ from torch import Tensor
 from ..fitting.batch import Batch
 from ..fitting.failures import status_of
 from ..fitting.solution import Solution, unknown_names
+from ..fitting.structures.low_rank import Ranked
 from .median import shared_median
 from .results import Recipe
 
@@ -43,6 +44,7 @@ class Fields(NamedTuple):
     def common(self) -> dict[str, Any]:
         """Those of a ``Fit``."""
         solution, family, rank = self.solution, self.batch.request.family, self.batch.rows.rank
+        is_ranked = isinstance(self.batch.request.structure, Ranked)
         # A fit that raises on failure has no verdict but success.
         masked = self.batch.settings.on_failure == "mask"
         status = self.shaped(status_of(solution.verdicts) if masked else solution.verdicts)
@@ -57,7 +59,7 @@ class Fields(NamedTuple):
             "weights": self.real(solution.values.weights),
             "family": family,
             "shrinkage": self.given(self.batch.rows.shrinkage),
-            "rank": None if rank is None else self.shaped(rank.squeeze(-1)),
+            "rank": self.shaped(rank)[..., 0] if is_ranked else None,
             "history": None if solution.history is None else self.shaped(solution.history),
         }
 

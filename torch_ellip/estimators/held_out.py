@@ -9,23 +9,32 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ..families import Tyler
+from ..families import Family, Tyler
 from ..families.base import SMALLEST_FORM
 from ..fitting.batch import Batch
 from ..fitting.chunks import merged, problems, where_true
-from ..fitting.engine import fit
+from ..fitting.engine import fit, raised
 from ..fitting.equations import balanced_forms
 from ..fitting.failures import is_lost
 from ..fitting.problem import Problem
 from ..fitting.samples import Frame, VectorSamples
 from ..fitting.solution import Solution, Values, unknown_values
 from ..fitting.structures import Dense
+from ..fitting.structures.low_rank import Ranked
 from ..fitting.unknowns import with_best_unknowns
-from ..linalg.basics import diagonal, factor_logdet, hermitian, real_view, shrink, trace
+from ..linalg.basics import (
+    diagonal,
+    factor_logdet,
+    hermitian,
+    identity_like,
+    real_view,
+    shrink,
+    trace,
+)
 from ..linalg.factor import cholesky, whitener
 from ..solver.loop import choose
 from .nonlinear import nonlinear_scatter
-from .shrinkage import best_amount, mildly_shrunk
+from .shrinkage import best_amount, least_amount, mildly_shrunk, with_choices, with_fixed_weights
 from .units import with_units
 
 _ROUNDS = 2
@@ -34,6 +43,8 @@ _ROUNDS = 2
 _FEW = 5
 # The least form, relative to the typical one. Tyler's weight is infinite at the location.
 _NEAREST = 1e-6
+# A structured fit has collapsed after this many steps, or if a weight has grown this much.
+_PATIENCE, _RUNAWAY = 100, 30.0
 
 
 class _Moments(NamedTuple):
@@ -80,6 +91,17 @@ def _without_stale(scatter: Tensor, stale: Tensor) -> Tensor:
     return torch.where(stale.unsqueeze(-1) | stale.unsqueeze(-2), apart, scatter)
 
 
+def _in_its_scale(family: Family, scatter: Tensor, weights: Tensor) -> tuple[Tensor, Tensor]:
+    """At determinant 1, for a family that fixes no scale."""
+    if family.fixes_scale:
+        return scatter, weights
+    logdet = factor_logdet(
+        cholesky(scatter.nan_to_num(0) + scatter.isnan() * identity_like(scatter))
+    )
+    unit = (logdet / -scatter.shape[-1]).exp().unsqueeze(-1)
+    return scatter * unit.unsqueeze(-1), weights * unit
+
+
 def _reweighted(
     batch: Batch, problem: Problem, pilot: Values, count: Any, stale: Tensor, is_final: bool
 ) -> tuple[Values, Tensor]:
@@ -121,16 +143,12 @@ def _reweighted(
     moments, hidden, amount = moments_at(known, forms)
     if is_final and batch.request.shrinkage == "nonlinear":
         scatter = nonlinear_scatter(samples, moments.mass, moments.scatter, located, hidden)
-        # The least linear amount keeps it definite where the channels are dependent.
-        least = max(4 * batch.p * torch.finfo(batch.dtype).eps, 1e-9)
-        scatter = shrink(scatter, amount.new_full((len(scatter),), least))
+        scatter = shrink(scatter, 0 * amount.view(-1) + least_amount(batch.p, batch.dtype))
     else:
         scatter = shrink(moments.scatter, amount.view(-1))
     scatter = _without_stale(scatter, stale)
     weights = known.family.weight(forms, known.d).masked_fill(samples.shares() == 0, 0)
-    if not known.family.fixes_scale:
-        unit = (factor_logdet(cholesky(scatter)) / -batch.p).exp().unsqueeze(-1)
-        scatter, weights = scatter * unit.unsqueeze(-1), weights * unit
+    scatter, weights = _in_its_scale(known.family, scatter, weights)
     location = samples.location(Frame(scatter, moments.origin))
     return Values(scatter, weights, location, unknown_values(batch, known)), amount
 
@@ -148,12 +166,8 @@ def _pilot(batch: Batch) -> Solution:
     if few.all() or not few.any():
         return fit(tyler if few.any() else batch)
     masked = (fit(x._replace(settings=x.settings.for_pilot())) for x in (tyler, batch))
-    # Both have verdicts for the problems that are not theirs, so only a third fit may raise.
     both = [x._replace(values=x.values._replace(unknowns=()), state=None) for x in masked]
-    pilot: Solution = choose(few, *(x._replace(scale_variance=None) for x in both))
-    if batch.settings.on_failure == "raise" and pilot.verdicts.any():
-        fit(tyler.with_rows(verdicts=pilot.verdicts))
-    return pilot
+    return raised(batch, choose(few, *(x._replace(scale_variance=None) for x in both)))
 
 
 def reweighted_fit(batch: Batch, is_final: bool = True) -> tuple[Batch, Solution]:
@@ -170,14 +184,48 @@ def reweighted_fit(batch: Batch, is_final: bool = True) -> tuple[Batch, Solution
     return batch.with_rows(shrinkage=amount), pilot._replace(values=values)
 
 
+def _dense_and_quiet(batch: Batch) -> Solution:
+    dense = batch._replace(request=batch.request._replace(structure=Dense()))
+    return reweighted_fit(dense._replace(settings=batch.settings.for_pilot()), is_final=False)[1]
+
+
+def fit_without_collapse(batch: Batch) -> Solution:
+    """A low rank can turn toward a few samples, whose weights then grow without end.
+
+    With up to 2·p samples that can raise a robust likelihood without bound. A problem that finds
+    no local maximum on the way keeps its held-out weights.
+    """
+    few = torch.as_tensor(batch.effective_count() <= 2 * batch.p, device=batch.home).reshape(-1)
+    is_ranked = isinstance(batch.request.structure, Ranked)
+    if not (is_ranked and batch.size and few.any()) or batch.family.weighs_alike:
+        return fit(batch)
+    budget = min(batch.settings.budget, _PATIENCE) if few.all() else batch.settings.budget
+    quiet = batch.settings._replace(on_failure="mask", max_iter=budget, exact=True)
+    found, held = fit(batch._replace(settings=quiet)), _dense_and_quiet(batch).values.weights
+    growth = found.values.weights.detach() / held.detach()
+    runaway = growth.nan_to_num(0).amax(-1) > _RUNAWAY * growth.nanmedian(-1).values
+    if (lapsed := few & (runaway | (found.verdicts > 0))).any():
+        fixed = with_fixed_weights(batch._replace(settings=quiet._replace(max_iter=None)), held)
+        other = fit(fixed)
+        given = batch.rows.sample_weight
+        share = torch.ones_like(held) if given is None else given
+        level = (held.nan_to_num(1) * share).sum(-1, keepdim=True) / share.sum(-1, keepdim=True)
+        scatter = other.values.scatter * level.unsqueeze(-1)
+        scatter, held = _in_its_scale(batch.family, scatter, held)
+        values = other.values._replace(scatter=scatter.to(batch.dtype), weights=held)
+        pair = (
+            x._replace(state=None, history=None) for x in (other._replace(values=values), found)
+        )
+        found = choose(lapsed, *pair)._replace(history=found.history)
+    return raised(batch, found)
+
+
 def with_held_out_tails(batch: Batch) -> tuple[Batch, tuple[Tensor, ...]]:
     """The batch with its family's unknown parameters filled in, and their values."""
-    quiet = batch._replace(settings=batch.settings.for_pilot())
-    dense = quiet._replace(request=batch.request._replace(structure=Dense()))
-    _, solution = reweighted_fit(dense.with_rows(verdicts=None), is_final=False)
+    quiet, solution = batch._replace(settings=batch.settings.for_pilot()), _dense_and_quiet(batch)
     values = solution.values.unknowns
     if not (few := has_few(batch)).all():
-        values = choose(few, values, fit(quiet).values.unknowns)
+        values = choose(few, values, fit(with_choices(quiet)).values.unknowns)
     # A problem that is lost must still fail for its own reason.
     found = {k: x.nan_to_num(1).unsqueeze(-1) for k, x in zip(batch.family.unknowns(), values)}
     return batch.with_family(batch.family.replace(**found)), values

@@ -1,6 +1,7 @@
 """What the fits return."""
 
 from dataclasses import dataclass
+from math import nan
 from typing import Any, NamedTuple, Self
 
 import scipy.special
@@ -72,12 +73,15 @@ class Recipe(NamedTuple):
     shrinkage: str | None
     structure: Structure
     is_compound: bool = False
+    # Why no simulation would be like it.
+    objection: str = ""
 
     @classmethod
     def of(cls, batch: Batch) -> Self:
         request = batch.request
         rule = request.shrinkage if isinstance(request.shrinkage, str) else None
-        return cls(request.family, batch.location, rule, request.structure)
+        gaps = "" if request.kind.is_complete else "it had gaps. Fit complete samples."
+        return cls(request.family, batch.location, rule, request.structure, objection=gaps)
 
 
 def _matrix(matrix: Tensor) -> str:
@@ -203,6 +207,20 @@ class EllipticalFit(Fit):
         median = p / middle - self._floor()
         return c * median / float(scipy.special.chdtri(c * p, 0.5))
 
+    def _texture(self) -> Tensor:
+        """The variance of the log textures, which the weights show if the family has no scale.
+
+        It is 0 unless they vary clearly more than those of Gaussian samples.
+        """
+        if self.family.fixes_scale:
+            return torch.zeros_like(self.count)
+        p, logs = self.scatter.shape[-1], self.weights.masked_fill(self.weights == 0, nan).log()
+        spread = (logs - logs.nanmean(-1, keepdim=True)).square().nanmean(-1)
+        usual = float(scipy.special.polygamma(1, field_size(self.scatter) * p / 2))
+        # Weights also make up for each sample's leverage.
+        usual = usual / (1 - p / self.count).clamp_min(0.2)
+        return (spread - usual).where(spread > usual * (1 + 6 * self.count.rsqrt()), 0)
+
     def _floor(self) -> Tensor | float:
         """The ε in the weights p/(t + ε)."""
         return 0.0
@@ -246,11 +264,25 @@ class WindowFit(Report):
         location: ``(H, W, p)``; None for an image of matrices.
         scatter: ``(H, W, p, p)``; the centre, for an image of matrices.
         mahalanobis: ``(H, W)``, each pixel's squared distance under its own window's fit.
+        family, count, shrinkage: those of each window's fit.
     """
 
     location: Tensor | None
     scatter: Tensor
     mahalanobis: Tensor
+    family: Family
+    count: Tensor
+    shrinkage: Tensor
+    _recipe: Any = None
+    _scales: Tensor | None = None
+    _textures: Any = None
+
+    def scaled_scatter(self) -> Tensor:
+        """The scatter in the data's units, as in ``EllipticalFit``."""
+        return self.scatter if self._scales is None else self.scatter * self._scales[..., None]
+
+    def _texture(self) -> Tensor:
+        return self._textures
 
     def _model(self) -> str:
         return _matrix(self.scatter)

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._arrays import as_companion
+from .._arrays import as_companion, double_dtype
 from ..errors import InputError
 from ..families import Gaussian, Tyler
 from ..fitting.batch import Batch
@@ -16,13 +16,18 @@ from ..fitting.samples import Frame
 from ..fitting.solution import Solution
 from ..fitting.structures import Dense
 from ..fitting.structures.low_rank import Ranked
-from ..linalg.basics import frobenius_inner, trace
+from ..linalg.basics import frobenius_inner, shrink, trace
 from ..linalg.functions import eigenvalues
 from .pilots import from_pilot
 from .units import with_units
 
 _PILOT_RANGE = (1e-3, 0.5)
 _CANDIDATES, _LARGEST_LOGIT = 64, 7.0
+
+
+def least_amount(p: int, dtype: torch.dtype) -> float:
+    """It keeps a scatter definite in this precision, where the channels are dependent."""
+    return max(4 * p * torch.finfo(dtype).eps, 1e-9)
 
 
 def best_amount(scatter: Tensor, count: Tensor, c: int, dtype: torch.dtype) -> Tensor:
@@ -34,9 +39,8 @@ def best_amount(scatter: Tensor, count: Tensor, c: int, dtype: torch.dtype) -> T
     """
     p = scatter.shape[-1]
     values = eigenvalues(scatter * (p / trace(scatter))[:, None, None]).clamp_min(0).unsqueeze(-1)
-    least = max(4 * p * torch.finfo(dtype).eps, 1e-9)
-    logits = torch.linspace(math.log(least), _LARGEST_LOGIT, _CANDIDATES, device=values.device)
-    amounts = logits.double().sigmoid()
+    ends = math.log(least_amount(p, dtype)), _LARGEST_LOGIT
+    amounts = torch.linspace(*ends, _CANDIDATES, dtype=values.dtype, device=values.device).sigmoid()
     shrunk = torch.lerp(values, values.new_ones(()), amounts)
     forms = (values / shrunk).sum(1)
     rest = (1 - (1 - amounts) * forms / count).clamp_min(1e-12)
@@ -49,6 +53,13 @@ def mildly_shrunk(batch: Batch) -> Batch:
     count, n = batch.effective_count(), batch.p if batch.rows.n is None else batch.rows.n
     mild = as_companion((batch.p / (n * count + 1e-100)) ** 2, "", torch.float64, batch.home)
     return batch.with_rows(shrinkage=mild.clamp(*_PILOT_RANGE), whitener=None, origin=None)
+
+
+def with_fixed_weights(batch: Batch, weights: Tensor) -> Batch:
+    """The Gaussian fit of the samples under these weights, whose scatter is right up to scale."""
+    given = batch.rows.sample_weight
+    weights = weights.nan_to_num(1).abs() * (1 if given is None else given)
+    return batch.with_family(Gaussian()).with_rows(sample_weight=weights)
 
 
 def _pilot(batch: Batch) -> Solution:
@@ -81,6 +92,14 @@ def _mean_and_count(
     return mean, torch.where((rank < samples.p) & (count < 3 * rank), count.minimum(rank), count)
 
 
+def _structured_mean(batch: Batch, pilot: Solution) -> Tensor:
+    least = _PILOT_RANGE[0]
+    fixed = with_fixed_weights(batch, pilot.values.weights).with_rows(n=1.0, shrinkage=least)
+    scatter = fit(fixed._replace(settings=batch.settings.for_pilot())).values.scatter
+    scatter = scatter.to(double_dtype(batch.dtype)).nan_to_num(1)
+    return shrink(scatter, scatter.real.new_full((batch.size,), -least / (1 - least)))
+
+
 def with_choices(batch: Batch) -> Batch:
     """The batch with the rank, and for "auto" the amount, that a pilot fit suggests."""
     structure, shrinks = batch.request.structure, isinstance(batch.request.shrinkage, str)
@@ -88,6 +107,12 @@ def with_choices(batch: Batch) -> Batch:
         raise InputError(
             'shrinkage="nonlinear" is for vectors, with no structure and a family that is not the '
             'compound Gaussian. Use "auto".'
+        )
+    if not structure.is_dense:
+        n = batch.p if batch.rows.n is None else batch.rows.n
+        zeros = torch.zeros(batch.size, 1, dtype=torch.float64, device=batch.home)
+        batch = batch.with_rows(
+            rank=structure.rank_for(zeros + n * batch.effective_count(), batch.p)
         )
     lacks_rank = isinstance(structure, Ranked) and structure.rank is None
     if not (shrinks or lacks_rank):
@@ -105,13 +130,14 @@ def with_choices(batch: Batch) -> Batch:
             return structure.chosen_rank(*_mean_and_count(problem, *own))
 
     def amount(problem: Problem, *own: Any) -> Tensor:
-        mean, count = _mean_and_count(problem, *own)
+        mean, count = _mean_and_count(problem, *own[:-1])
         layout = batch.p, batch.c, problem.rank
         count = count * Dense().freedom(*layout) / structure.freedom(*layout)
-        return best_amount(structure.start(mean, problem.rank)[0], count, batch.c, batch.dtype)
+        return best_amount(mean if own[-1] is None else own[-1], count, batch.c, batch.dtype)
 
     if lacks_rank:
         batch = batch.with_rows(rank=from_pilot(batch, pilot, rank, *columns).nan_to_num(0).long())
-    return (
-        batch.with_rows(shrinkage=from_pilot(batch, pilot, amount, *columns)) if shrinks else batch
-    )
+    if not shrinks:
+        return batch
+    scatter = None if structure.is_dense else _structured_mean(batch, pilot)
+    return batch.with_rows(shrinkage=from_pilot(batch, pilot, amount, *columns, scatter))

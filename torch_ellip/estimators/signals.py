@@ -12,6 +12,7 @@ from ..fitting.batch import Request
 from ..fitting.failures import Status
 from ..fitting.samples import VectorSamples
 from ..fitting.settings import Settings
+from ..fitting.structures import Structure
 from ..linalg.basics import exactly_centred, hermitian, real_product, shrink, trace
 from .any_rank import ESCALATION, channel_scales, least_shrinkage, outer
 from .compound import compound_fit
@@ -90,8 +91,23 @@ def _usable_scatter(
     return scatter
 
 
+def _structured_scatter(request: Request, is_compound: bool) -> Tensor:
+    settings = Settings(trusted=True)
+    fit = (
+        compound_fit(request, "auto", settings)
+        if is_compound
+        else elliptical_fit(request, settings)
+    )
+    return fit.scaled_scatter()
+
+
 def signal_covariance(
-    signals: Tensor, family: Family | None, location: Any, shrinkage: Any, name: str = "input"
+    signals: Tensor,
+    family: Family | None,
+    location: Any,
+    shrinkage: Any,
+    structure: Structure | None = None,
+    name: str = "input",
 ) -> Tensor:
     """The scatter, in the data's units, of ``(..., channels, times)``. A flat signal gives 0.
 
@@ -101,7 +117,8 @@ def signal_covariance(
     size = signals.shape[:-2].numel() * p * p * signals.element_size()
     remedy = f"Is p = {p:,} meant? The axes are (..., channels, times)."
     require_memory(size, signals.device, "The result", remedy)
-    if family is not None and family.weighs_alike and not isinstance(shrinkage, str):
+    is_plain = structure is None and not isinstance(shrinkage, str)
+    if family is not None and family.weighs_alike and is_plain:
         centred = signals if location == 0 else exactly_centred(signals, -1)
         covariance = hermitian(centred @ centred.mH) / signals.shape[-1]
         if isinstance(shrinkage, Tensor):
@@ -116,5 +133,10 @@ def signal_covariance(
         return 0 * signals @ signals.mH
     if flat.any():
         samples = samples + flat[..., None, None] * filler(samples)
-    scatter = _usable_scatter(samples, family, location, shrinkage, name)
+    if structure is None:
+        scatter = _usable_scatter(samples, family, location, shrinkage, name)
+    else:
+        request = Request(VectorSamples, name, samples, family or Tyler(), 1.0, location)
+        request = request._replace(shrinkage=shrinkage, structure=structure)
+        scatter = _structured_scatter(request, family is None)
     return scatter.masked_fill(flat[..., None, None], 0)

@@ -1,6 +1,8 @@
 """A fit for the window around each pixel of an image."""
 
 import numbers
+from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -9,28 +11,30 @@ from torch import Tensor
 
 from .._arrays import Array, as_array, device_of, empty, load, require_memory, result_dtype
 from ..errors import InputError, require_choice, subscript
-from ..families import Family, Gaussian
-from ..families.base import Parameter, require_density
+from ..families import Family, Gaussian, Tyler
+from ..families.base import Parameter
 from ..fitting.batch import Request
 from ..fitting.progress import progress_of
 from ..fitting.samples import MatrixSamples, VectorSamples, block_size
 from ..fitting.settings import Settings
+from ..fitting.structures import Dense, Structure
 from ..linalg.basics import all_finite, apply_to_rows, congruence, squared_norm, trace
 from ..linalg.factor import whitener
+from .compound import compound_fit
 from .elliptical import elliptical_fit
-from .results import WindowFit
+from .results import EllipticalFit, WindowFit
 from .wishart import wishart_fit, wishart_request
 
 _NAME = "the window at image"
-_REPORT = ("converged", "status", "iterations", "residual")
+_REPORT = ("converged", "status", "iterations", "residual", "count", "shrinkage")
 
 
-def _window_size(size: Any, shape: tuple[int, ...]) -> tuple[int, int]:
+def _sides(size: Any, name: str, shape: tuple[int, ...], outer: str) -> tuple[int, int]:
     sizes = (size, size) if isinstance(size, numbers.Integral) else tuple(size)
     if len(sizes) != 2 or any(not 1 <= k <= limit or k % 2 != 1 for k, limit in zip(sizes, shape)):
         raise InputError(
-            f"size must be odd, or a pair of odd numbers, and fit in the {shape[0]}×{shape[1]} "
-            f"image; got {size}."
+            f"{name} must be odd, or a pair of odd numbers, and fit in the {shape[0]}×{shape[1]} "
+            f"{outer}; got {size}."
         )
     return int(sizes[0]), int(sizes[1])
 
@@ -54,9 +58,21 @@ def _corners(span: slice, size: int, length: int) -> np.ndarray:
 class _Scan(NamedTuple):
     image: Array
     size: tuple[int, int]
+    guard: tuple[int, int] | None
     request: Request
+    # Of a window of vectors.
+    estimator: Callable[..., EllipticalFit]
     settings: Settings
     device: torch.device
+
+    def _unguarded(self, row: np.ndarray, column: np.ndarray) -> Tensor:
+        """Which samples count, for pixels at these places in their windows."""
+        assert self.guard is not None
+        down, across = (
+            torch.as_tensor(abs(np.arange(size) - own[:, None]) > side // 2, device=self.device)
+            for own, size, side in zip((row, column), self.size, self.guard)
+        )
+        return (down[:, None, None, :] | across[:, :, None]).flatten(2)
 
     def _finite(self, pixels: Tensor) -> Tensor:
         return pixels.flatten(2).isfinite().all(-1)
@@ -64,7 +80,8 @@ class _Scan(NamedTuple):
     def _usable(self, pixels: Tensor) -> Tensor:
         return self._finite(pixels) & (pixels.flatten(2) != 0).any(-1)
 
-    def tile(self, down: slice, across: slice) -> dict[str, Tensor]:
+    def tile(self, down: slice, across: slice) -> tuple[Any, dict[str, Tensor]]:
+        """The fit, and the fields of the result."""
         (height, width), masked = self.image.shape[:2], self.settings.on_failure == "mask"
         top, left = _corners(down, self.size[0], height), _corners(across, self.size[1], width)
         dtype = result_dtype(self.image)
@@ -79,36 +96,44 @@ class _Scan(NamedTuple):
         weights = None
         if masked and not (usable := self._usable(pixels)).all():
             weights = _windows(usable, self.size, *corners) & self._usable(own)[..., None]
+        row, column = np.arange(height)[down] - top, np.arange(width)[across] - left
+        if self.guard is not None:
+            weights = self._unguarded(row, column) & (True if weights is None else weights)
         windows, corner = _windows(pixels, self.size, *corners), (down.start, across.start)
         request = self.request._replace(data=windows, sample_weight=weights, first_index=corner)
         if own.ndim == 4:
             centres = wishart_fit(request, self.settings)
             distance = trace(congruence(whitener(centres.center), own))
-            fields = {key: getattr(centres, key) for key in _REPORT}
-            return fields | {"scatter": centres.center, "mahalanobis": distance}
-        fit = elliptical_fit(request, self.settings)
-        fields = {key: getattr(fit, key) for key in _REPORT}
-        if fit.family.directional and not fit.shrinkage.any():
+            return centres, {"scatter": centres.center, "mahalanobis": distance}
+        fit = self.estimator(request, settings=self.settings)
+        fields, scales = {"scatter": fit.scatter, "location": fit.location}, None
+        if not fit.family.fixes_scale:
+            fields["_scales"] = scales = fit._scale()
+        if self.guard is not None:
+            fields["_textures"] = fit._texture()
+        is_plain = self.guard is None and not (fit.shrinkage.any() or fit._recipe.is_compound)
+        if fit.family.directional and is_plain and scales is not None:
             # Tyler's weight p/t holds the distance already.
-            row, column = np.arange(height)[down] - top, np.arange(width)[across] - left
             index = torch.as_tensor(row[:, None] + column * self.size[0], device=own.device)
-            inverse = (fit.weights.gather(-1, index.unsqueeze(-1)) * fit._scale()).squeeze(-1)
+            inverse = (fit.weights.gather(-1, index.unsqueeze(-1)) * scales).squeeze(-1)
             distance = (own.shape[-1] / inverse).masked_fill(inverse == 0, 0)
         else:
-            scaled = whitener(fit.scaled_scatter())
-            distance = squared_norm(apply_to_rows(scaled, own - fit.location))
-        return fields | {"scatter": fit.scatter, "location": fit.location, "mahalanobis": distance}
+            frame = whitener(fit.scatter if scales is None else fit.scatter * scales.unsqueeze(-1))
+            distance = squared_norm(apply_to_rows(frame, own - fit.location))
+        return fit, fields | {"mahalanobis": distance}
 
 
 @torch.no_grad()
 def fit_windows(
     image: Any,
     size: int | tuple[int, int],
-    family: Family = Gaussian(),
+    family: Family | str = Gaussian(),
     location: Any = "joint",
     *,
+    guard: int | tuple[int, int] | None = None,
     n: Parameter | None = None,
     shrinkage: float | str = 0.0,
+    structure: Structure | None = None,
     tol: float | None = None,
     max_iter: int | None = None,
     on_failure: str = "raise",
@@ -124,7 +149,10 @@ def fit_windows(
         image: ``(H, W, p)`` vectors for ``fit_elliptical``; or, if ``n`` is given, ``(H, W, p, p)``
             sums of n outer products for ``fit_wishart``.
         size: the window's odd side, or its height and width.
+        family: any family, or "compound" for ``fit_compound_gaussian``.
         location: as in ``fit_elliptical``. Single-look radar data has the known location 0.
+        guard: the odd side, or sides, of the square around each pixel that its window leaves out,
+            so that a target cannot hide itself. Detectors' p-values need 1 at least.
         on_failure: with "mask", a pixel that is NaN, infinite or all zero is no data. It is
             flagged, and left out of its neighbours' windows.
 
@@ -138,17 +166,26 @@ def fit_windows(
             f"image must be (H, W, p) vectors or, with n, (H, W, p, p) matrices; got {shape}."
         )
     settings = Settings(tol=tol, max_iter=max_iter, on_failure=on_failure)
-    request = Request(VectorSamples, _NAME, None, family, 1.0, location, shrinkage=shrinkage)
+    estimator: Any = elliptical_fit
+    if isinstance(family, str):
+        require_choice("family, if a string,", family, ("compound",))
+        family, estimator = Tyler(), partial(compound_fit, regularization="auto")
+    options: Any = {"shrinkage": shrinkage, "structure": structure or Dense()}
+    request = Request(VectorSamples, _NAME, None, family, 1.0, location, **options)
     if n is not None:
         MatrixSamples.check_shape(shape, "image")
-        family = require_density(family, "An image of matrices", known=False)
-        request = wishart_request(_NAME, None, n, family, shrinkage=shrinkage)
+        request = wishart_request(_NAME, None, n, family, **options)
+    size = _sides(size, "size", shape, "image")
+    if guard is not None and (guard := _sides(guard, "guard", size, "window")) == size:
+        raise InputError(
+            f"A guard of {guard} leaves nothing of the window. Make the window larger."
+        )
     height, width, p = shape[:3]
     remedy = f"Is p = {p:,} meant? The channels belong in the last axis."
     result_bytes = height * width * p * p * result_dtype(image).itemsize
     require_memory(result_bytes, home, "The result", remedy)
     device = home if device is None else torch.device(device)
-    scan = _Scan(image, _window_size(size, shape), request, settings, device)
+    scan = _Scan(image, size, guard, request, estimator, settings, device)
     reals = scan.size[0] * scan.size[1] * int(np.prod(shape[2:])) + p * p
     pixels = max(1, (8 if scan.device.type == "cpu" else 1) * block_size(scan.device) // reals)
     columns, rows = min(width, pixels), max(1, pixels // width)
@@ -158,9 +195,16 @@ def fit_windows(
         for top in range(0, height, rows):
             for left in range(0, width, columns):
                 place = slice(top, top + rows), slice(left, left + columns)
-                for key, value in scan.tile(*place).items():
+                fit, found = scan.tile(*place)
+                found |= {key: getattr(fit, key) for key in _REPORT}
+                found |= {key: getattr(fit.family, key) for key in family.unknowns()}
+                for key, value in found.items():
                     if fields.get(key) is None:
                         fields[key] = empty((height, width, *value.shape[2:]), value.dtype, home)
                     fields[key][place] = value
                 bar.solved(value.shape[0] * value.shape[1])
-    return WindowFit(**fields)
+    family = family.replace(**{key: fields.pop(key) for key in family.unknowns()})
+    if n is None:
+        own = "each window holds its own pixel. Pass fit_windows a guard."
+        fields["_recipe"] = fit._recipe._replace(objection=own if guard is None else "")
+    return WindowFit(family=family, **fields)

@@ -46,6 +46,8 @@ class Request(NamedTuple):
     structure: Structure = Dense()
     first_index: Any = 0
     needs_density: bool = False
+    # Whether the caller could have asked for NaN to be omitted.
+    takes_gaps: bool = False
 
 
 class Rows(NamedTuple):
@@ -207,8 +209,6 @@ def _convert(request: Request, settings: Settings, ranks: Ranks) -> Batch:
     given = get("sample_weight"), get("location"), get("init")
     origin = get("init location") if location == "joint" else None
     rows = Rows(get("n"), get("shrinkage"), parameters, *given, origin)
-    if (rank := getattr(request.structure, "rank", None)) is not None:
-        rows = rows._replace(rank=torch.full((batch.numel(), 1), rank, device=home))
     layout = batch, batch.numel(), p, c, dtype, home, device
     return Batch(request, settings, data, family, rows, location, *layout, ranks, (count,), tracked)
 

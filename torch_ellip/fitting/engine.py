@@ -51,6 +51,13 @@ def fit(batch: Batch) -> Solution:
     return solution._replace(values=differentiate(batch, solution)) if batch.tracked else solution
 
 
+def raised(batch: Batch, solution: Solution) -> Solution:
+    """A solution that was put together from masked fits, under the batch's own ``on_failure``."""
+    if batch.settings.on_failure == "raise" and solution.verdicts.any():
+        raise first_failure(batch, solution, 0, None)
+    return solution
+
+
 def _iterate(problem: Problem, frame: Frame, settings: Settings) -> Outcome[Estimate]:
     if has_closed_form(problem, settings):
         return closed_form(problem, frame, settings)

@@ -98,6 +98,7 @@ def failure(
     ranks: Ranks,
     maskable: bool = False,
     leave_out: str = _LEAVE_OUT,
+    takes_gaps: bool = False,
     **figures: float,
 ) -> EllipError:
     status = Status(packed >> _STATUS_SHIFT)
@@ -114,6 +115,8 @@ def failure(
         leave_out=leave_out,
         **figures,
     )
+    if takes_gaps and status == Status.NOT_FINITE:
+        message += ' If NaN marks missing entries, pass nan_policy="omit".'
     if maskable:
         message += ' on_failure="mask" returns the other problems.'
     return (ConvergenceError if status == Status.NOT_CONVERGED else InputError)(message)

@@ -67,6 +67,7 @@ def first_failure(batch: Batch, chunk: Solution, done: int, index: Tensor | None
         batch.p,
         batch.ranks,
         maskable=bool(batch.shape) and not batch.settings.trusted,
+        takes_gaps=request.takes_gaps,
         residual=chunk.residual[row].item(),
         iterations=chunk.iterations[row].item(),
     )

@@ -11,7 +11,7 @@ TIED = 1e-13
 
 
 def eigenpairs(x: Tensor) -> tuple[Tensor, Tensor]:
-    """Of Hermitian ``(B, p, p)``, largest first. NaN gives NaN, so a lost problem can ride along."""
+    """Of Hermitian ``(B, p, p)``, largest first. A lost problem rides along as NaN."""
     fixed = x.detach()
     lost = ~fixed.sum((-2, -1)).isfinite()
     values, vectors = eigh(fixed.masked_fill(lost[:, None, None], 0))

@@ -25,11 +25,12 @@ class TrialModel(NamedTuple):
     family: Family | None
     location: Any
     shrinkage: Any
+    structure: Any = None
 
     def _whole(self, signals: Tensor, name: str) -> Tensor:
         """The fit is on the independent channels, so an average reference changes only the rank."""
         mixing, (p, times) = None, signals.shape[-2:]
-        robust = type(self.family) is not Gaussian
+        robust = type(self.family) is not Gaussian and self.structure is None
         if (
             robust
             and signals.numel()

@@ -9,7 +9,7 @@ from .._arrays import as_tensor, without_autocast
 from ..errors import InputError, require_choice
 from ..estimators.signals import signal_covariance
 from ..families import Family, Gaussian
-from ..fitting.arguments import as_bounded
+from ..fitting.arguments import as_bounded, is_chosen
 from .base import FamilyLayer
 
 
@@ -20,7 +20,7 @@ class Covariance(FamilyLayer):
         family: ``Gaussian()`` gives the sample covariance, divided by the number of times. Any
             other gives the ``scaled_scatter`` of ``fit_elliptical``. Parameters of the family that
             are ``torch.nn.Parameter``s train with the layer.
-        shrinkage: a number in [0, 1], a ``torch.nn.Parameter``, or "auto".
+        shrinkage: a number in [0, 1], a ``torch.nn.Parameter``, "auto" or "nonlinear".
         location: "joint", "mean", or 0 for signals known to be centred.
     """
 
@@ -37,7 +37,7 @@ class Covariance(FamilyLayer):
         self._set_family(family)
         if location != 0:
             require_choice("location, if not 0,", location, ("joint", "mean"))
-        if not (isinstance(shrinkage, str) and shrinkage == "auto"):
+        if not is_chosen(shrinkage):
             as_bounded(shrinkage, "shrinkage", 1, getattr(shrinkage, "device", torch.device("cpu")))
         self.shrinkage, self.location = shrinkage, location
 

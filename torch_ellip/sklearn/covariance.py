@@ -8,7 +8,7 @@ import torch
 from .._arrays import as_tensor
 from ..errors import InputError
 from ..families import Family
-from ..fitting.arguments import as_bounded
+from ..fitting.arguments import as_bounded, is_chosen
 from ..models.signals import TrialModel
 from .base import MatrixTransformer, StackEstimator
 from .families import FamilyEstimator, vector_family
@@ -40,21 +40,27 @@ class Covariances(MatrixTransformer, FamilyEstimator, StackEstimator):
     Args:
         family: any family or its name, or "compound" for the compound Gaussian; by default
             ``Huber()``. ``Gaussian()`` gives pyriemann's sample covariance.
-        shrinkage: in [0, 1], or "auto".
+        shrinkage: in [0, 1], "auto" or "nonlinear".
+        structure: a constraint, from ``torch_ellip.structures``.
         assume_centered: take the location as 0, and do not estimate it.
         device: compute there.
     """
+
+    # Formats 1 and 2 lack it.
+    structure: Any = None
 
     def __init__(
         self,
         family: Family | str | None = None,
         *,
         shrinkage: float | str = 0.0,
+        structure: Any = None,
         assume_centered: bool = False,
         device: Any = None,
     ) -> None:
         self.family = family
         self.shrinkage = shrinkage
+        self.structure = structure
         self.assume_centered = assume_centered
         self.device = device
 
@@ -77,10 +83,11 @@ class Covariances(MatrixTransformer, FamilyEstimator, StackEstimator):
 
     @torch.no_grad()
     def transform(self, X: Any) -> np.ndarray:
-        if self.shrinkage != "auto":
+        if not is_chosen(self.shrinkage):
             as_bounded(self.shrinkage, "shrinkage", 1, torch.device(self.device or "cpu"))
         family = vector_family(self.family, self.assume_centered)
-        model = TrialModel(family, 0 if self.assume_centered else "joint", self.shrinkage)
+        location = 0 if self.assume_centered else "joint"
+        model = TrialModel(family, location, self.shrinkage, self.structure)
         if not _is_ragged(X := _listed(X)):
             return model.covariances(self._signals(X)).numpy(force=True)
         trials = [as_tensor(self._on_device(trial), "X") for trial in X]

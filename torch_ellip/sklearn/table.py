@@ -11,10 +11,8 @@ from .._arrays import as_tensor, as_weights
 from ..distributions import Elliptical
 from ..distributions.constraints import require_finite_vectors
 from ..errors import EllipError, InputError
-from ..estimators import fit_compound_gaussian, fit_elliptical
 from ..families import DensityGenerator, Family, Gaussian
-from ..linalg.basics import apply_to_rows, squared_norm
-from ..linalg.factor import whitener
+from ..models.table import fit_table, free_channels, squared_distances
 from ..models.tails import without_gross
 from .families import FamilyEstimator, vector_family
 from .stream import Reservoir
@@ -44,29 +42,52 @@ def _counted(rows: Tensor, weights: Tensor | None) -> tuple[np.ndarray, np.ndarr
 class EllipticalCovariance(FamilyEstimator):
     """A robust location and covariance of rows ``(n, p)``, as in ``sklearn.covariance``.
 
-    It takes the arguments of ``Covariances``, and for ``partial_fit`` a ``half_life``: the number
-    of later rows that halve one's weight. By default nothing is forgotten. Fitting sets
-    ``location_``, ``covariance_`` (the fit's ``scaled_scatter``), ``precision_``, ``weights_``,
-    ``family_`` and ``shrinkage_``.
+    It takes the arguments of ``Covariances``; ``nan_policy``, as in ``fit_elliptical``; and for
+    ``partial_fit`` a ``half_life``, the number of later rows that halve one's weight.
+
+    Attributes:
+        location_, scatter_: the fit's location and ``scaled_scatter``.
+        covariance_: that of the fitted law, which is ν/(ν − 2) times the scatter for Student's. If
+            the law has none, as for ν ≤ 2, the rows' own mean squared distance sets the factor.
+            For a family with no law it is the scatter.
+        precision_: its inverse. With constant or dependent columns, a generalized one.
+        weights_, family_, shrinkage_, rank_: those of the fit.
     """
 
-    # Formats 1 and 2 lack it.
+    # Formats 1 and 2 lack these.
     half_life: float | None = None
+    structure: Any = None
+    nan_policy = "raise"
 
     def __init__(
         self,
         family: Family | str | None = None,
         *,
         shrinkage: float | str = 0.0,
+        structure: Any = None,
+        nan_policy: str = "raise",
         assume_centered: bool = False,
         half_life: float | None = None,
         device: Any = None,
     ) -> None:
         self.family = family
         self.shrinkage = shrinkage
+        self.structure = structure
+        self.nan_policy = nan_policy
         self.assume_centered = assume_centered
         self.half_life = half_life
         self.device = device
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        if "covariance_" in state:
+            # Formats 1 and 2 held the scatter under this name.
+            state = {"scatter_": state["covariance_"], "rank_": None} | state
+        super().__setstate__(state)
+
+    def __sklearn_tags__(self) -> Any:
+        tags = super().__sklearn_tags__()
+        tags.input_tags.allow_nan = self.nan_policy == "omit"
+        return tags
 
     def __sklearn_is_fitted__(self) -> bool:
         return hasattr(self, "covariance_")
@@ -83,21 +104,15 @@ class EllipticalCovariance(FamilyEstimator):
 
     def _estimate(self, rows: Tensor, weights: Tensor | None) -> None:
         family = vector_family(self.family, self.assume_centered)
-        options = {"sample_weight": weights, "shrinkage": self.shrinkage, "device": self.device}
-        location = 0 if self.assume_centered else "joint"
-        fit = (
-            fit_compound_gaussian(rows, **options)
-            if family is None
-            else fit_elliptical(rows, family, location, **options)
+        options = {"shrinkage": self.shrinkage, "structure": self.structure, "device": self.device}
+        table = fit_table(rows, family, self.assume_centered, weights, self.nan_policy, **options)
+        self.location_, self.scatter_, self.covariance_, self.precision_ = (
+            x.numpy(force=True) for x in table[:4]
         )
-        covariance = fit.scaled_scatter(weights)
-        inverse = whitener(covariance)
-        self.location_, self.covariance_ = fit.location.numpy(), covariance.numpy()
-        self.precision_, self.weights_ = (
-            (inverse.mH @ inverse).numpy(force=True),
-            fit.weights.numpy(),
-        )
-        self.family_, self.shrinkage_ = fit.family.map(float), float(fit.shrinkage)
+        fit = table.fit
+        self.weights_, self.family_ = fit.weights.numpy(), fit.family.map(float)
+        self.shrinkage_ = float(fit.shrinkage)
+        self.rank_ = None if fit.rank is None else int(fit.rank)
 
     @torch.no_grad()
     def fit(self, X: Any, y: Any = None, sample_weight: Any = None) -> Self:
@@ -112,15 +127,17 @@ class EllipticalCovariance(FamilyEstimator):
         """Add rows to the stream. It is fitted once it has a few more rows than channels.
 
         With a robust family, a burst far beyond the estimate so far is left out until it is nearly
-        half the weight, and so is a row that repeats the last four. ``weights_`` are those of the rows that stand for the stream.
+        half the weight, and so is a row that repeats the last four. ``weights_`` are those of the
+        rows that stand for the stream.
         """
         is_new = not hasattr(self, "_reservoir")
         if is_new and self.__sklearn_is_fitted__():
             raise InputError("This estimator was saved without a sample of its data. Fit it again.")
         rows = self._rows(X, reset=is_new)
         weights = _checked_weights(sample_weight, rows)
+        seen = rows.masked_fill(rows.isnan() & (self.nan_policy == "omit"), 0)
         require_finite_vectors(
-            rows if weights is None else rows.where(weights[:, None] > 0, 0), "X"
+            seen if weights is None else seen.where(weights[:, None] > 0, 0), "X"
         )
         if is_new:
             self._reservoir = Reservoir(rows.numpy(force=True))
@@ -143,7 +160,7 @@ class EllipticalCovariance(FamilyEstimator):
                 raise
 
     def _widened(self, rows: Tensor) -> list[Tensor]:
-        parts = rows, as_tensor(self.location_, ""), as_tensor(self.covariance_, "")
+        parts = rows, as_tensor(self.location_, ""), as_tensor(self.scatter_, "")
         dtype = torch.complex128 if any(part.is_complex() for part in parts) else torch.float64
         return [part.to(dtype) for part in parts]
 
@@ -152,19 +169,33 @@ class EllipticalCovariance(FamilyEstimator):
         return self._rows(X, reset=False, finite=True)
 
     def _distances(self, rows: Tensor) -> Tensor:
-        rows, location, covariance = self._widened(rows)
-        return squared_norm(apply_to_rows(whitener(covariance), rows - location))
+        rows, location, scatter = self._widened(rows)
+        gaps = rows - location
+        return (
+            squared_distances(gaps.masked_fill(gaps.isnan(), 0), scatter, self._rounding)
+            / self._factor
+        )
+
+    @property
+    def _rounding(self) -> torch.dtype:
+        return as_tensor(self.scatter_, "").dtype
+
+    @property
+    def _factor(self) -> float:
+        return float(self.covariance_.trace().real / self.scatter_.trace().real)
 
     def get_precision(self) -> np.ndarray:
         check_is_fitted(self)
         return self.precision_
 
     def mahalanobis(self, X: Any) -> np.ndarray:
-        """The squared Mahalanobis distance of each row."""
+        """The squared Mahalanobis distance of each row, under ``covariance_``."""
         return self._distances(self._new_rows(X)).numpy()
 
     def score(self, X: Any, y: Any = None) -> float:
         """The mean log-likelihood: the family's if it has a density, or else the Gaussian's."""
-        rows, location, covariance = self._widened(self._new_rows(X))
+        rows, location, scatter = self._widened(self._new_rows(X))
         family = self.family_ if isinstance(self.family_, DensityGenerator) else Gaussian()
-        return float(Elliptical(location, covariance, family).log_prob(rows).mean())
+        own = free_channels(scatter, self._rounding)
+        law = Elliptical(location[own], scatter[own][:, own], family)
+        return float(law.log_prob(rows[:, own]).mean())

@@ -1,7 +1,7 @@
 """What every structure offers.
 
-A structure maps a weighted sum to a better scatter of its kind. The engine steps toward that scatter
-as it would toward the sum, so one equation serves the step, the stopping rule and the gradient.
+A structure maps a weighted sum to a better scatter of its kind. The engine steps toward that as it
+would toward the sum, so one equation serves the step, the stopping rule and the gradient.
 """
 
 from typing import Any
@@ -16,7 +16,7 @@ from ...linalg.basics import (
     product,
     unpack_hermitian,
 )
-from ...linalg.factor import invert_lower, nudge, whitener
+from ...linalg.factor import cholesky, failed, invert_lower, nudge, whitener
 from ...linalg.fusion import fused
 from ..samples import Frame
 
@@ -35,7 +35,10 @@ def _step(current: Tensor, residual: Tensor, length: Tensor) -> Tensor:
 
 
 class Structure:
-    """A set of scatters that holds every positive multiple of each. ``rank`` is ``(B, 1)``."""
+    """A set of scatters that holds every positive multiple of each.
+
+    ``rank``, ``(B, 1)``, is the one number by which it may differ between problems.
+    """
 
     is_dense = False
 
@@ -45,6 +48,10 @@ class Structure:
     def fewest(self, p: int) -> int:
         """With fewer vectors there is no estimate."""
         return 1
+
+    def rank_for(self, count: Tensor, p: int) -> Tensor | None:
+        """For problems of ``count`` vectors. None if it has none, or must see the data."""
+        return None
 
     def freedom(self, p: int, c: int, rank: Any) -> Any:
         """The number of its real parameters."""
@@ -86,13 +93,20 @@ class Structure:
         return f"{type(self).__name__}({', '.join(f'{k}={x}' for k, x in vars(self).items())})"
 
 
-def newton_step(hessian: Tensor, fisher: Tensor, gradient: Tensor) -> Tensor:
-    """Fisher's step where the Hessian is not positive definite. Only ``gradient`` is tracked."""
-    factor, info = torch.linalg.cholesky_ex(hessian.detach())
-    if (index := info.nonzero()[:, 0]).numel():
-        some = fisher.detach()[index]
-        # Parameters that the data cannot tell apart leave it singular.
-        some = some + 1e-10 * torch.diag_embed(diagonal(some))
-        factor = factor.index_copy(0, index, torch.linalg.cholesky_ex(some).L)
-    half = torch.linalg.solve_triangular(factor, gradient.unsqueeze(-1), upper=False)
-    return -torch.linalg.solve_triangular(factor.mT, half, upper=True).squeeze(-1)
+def among(free: Tensor, matrix: Tensor, other: Tensor | None = None) -> Tensor:
+    """With ``other``, or the identity, in the rows and columns that are not ``free``."""
+    other = identity_like(matrix) if other is None else other
+    return matrix.where(free.unsqueeze(-1) & free.unsqueeze(-2), other)
+
+
+@torch.no_grad()
+def curvature(hessian: Tensor, fisher: Tensor, free: Tensor) -> Tensor:
+    """The Hessian, or Fisher's matrix where that is not positive definite."""
+    # Parameters that the data cannot tell apart leave Fisher's singular.
+    fisher = fisher + 1e-10 * torch.diag_embed(diagonal(fisher))
+    return torch.where(failed(cholesky(among(free, hessian)))[:, None, None], fisher, hessian)
+
+
+def newton_step(matrix: Tensor, gradient: Tensor, free: Tensor) -> Tensor:
+    inverse = whitener(among(free, matrix))
+    return -product(inverse.mT, product(inverse, (gradient * free).unsqueeze(-1))).squeeze(-1)

@@ -10,7 +10,7 @@ from ...linalg.basics import diagonal, identity_like, product, real_product
 from ...linalg.defects import correlation
 from ...linalg.eigenpairs import eigenpairs
 from ..samples import Frame
-from .base import Proposal, newton_step
+from .base import Proposal, curvature, newton_step
 from .low_rank import Ranked, leading, stands_out
 
 # The likelihood can rise until a channel has no noise of its own. It keeps this share.
@@ -54,9 +54,7 @@ def _improved(correlations: Tensor, logs: Tensor, rank: Tensor) -> Tensor:
     squares = real_product(at.vectors, at.vectors)
     gradient = (squares * ((1 - at.values) * ~at.active).unsqueeze(-2)).sum(-1)
     free = (logs > _LEAST_LOG_SHARE) | (gradient < 0)
-    both = free.unsqueeze(-1) & free.unsqueeze(-2)
-    hessian, fisher = (x.where(both, identity_like(x)) for x in at.curvatures())
-    step = newton_step(hessian, fisher, gradient * free)
+    step = newton_step(curvature(*at.curvatures(), free), gradient, free)
     step = step / step.detach().abs().amax(-1, keepdim=True).clamp_min(1)
     return (logs + step).clamp(_LEAST_LOG_SHARE, 1)
 

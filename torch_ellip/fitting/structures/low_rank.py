@@ -45,6 +45,9 @@ class Ranked(Structure):
     def fewest(self, p: int) -> int:
         return 1 + (self.rank or 0)
 
+    def rank_for(self, count: Tensor, p: int) -> Tensor | None:
+        return None if self.rank is None else torch.full_like(count, self.rank, dtype=torch.long)
+
     def chosen_rank(self, scatter: Tensor, count: Tensor) -> Tensor:
         """``(B, 1)``, from a mean of ``count`` outer products."""
         raise NotImplementedError

@@ -1,0 +1,214 @@
+"""P-values: by formula where one holds, and else by fitting simulated clutter as the user did."""
+
+import functools
+import math
+from collections.abc import Callable
+from typing import Any, NamedTuple, Self
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from .._arrays import double_dtype
+from ..errors import ConvergenceError
+from ..estimators.compound import compound_fit
+from ..estimators.elliptical import elliptical_fit
+from ..estimators.results import EllipticalFit, Recipe
+from ..families import DensityGenerator, Family, StudentT
+from ..fitting.batch import Request
+from ..fitting.samples import VectorSamples, block_size
+from ..fitting.settings import Settings
+from ..linalg.basics import add_identity, field_size, identity_like, shrink, trace
+from ..linalg.factor import cholesky, whitener
+from ..solver.loop import take
+from .statistics import Detector, Sample
+
+# With this many samples a channel, an M-estimate acts as a sample covariance of a few less.
+_MANY = 20
+# More samples a channel than this barely change a law, so they are not simulated.
+_MOST = 50
+_CELLS_TO_A_FIT = 128
+# A null law that all the problems share is worth this many times the draws.
+_SHARED_DRAWS = 32
+_LOG_ODDS = np.linspace(-20, 40, 3001)
+_TOLERANCE = 1e-3
+
+
+class Clutter(NamedTuple):
+    """Fits in a row each: their scatters, and what a simulation needs to repeat them."""
+
+    scatter: Tensor
+    count: Tensor
+    shrinkage: Tensor
+    # The variance of the log textures that the samples showed.
+    texture: Tensor
+    family: Family
+    recipe: Recipe
+
+    def on(self, rows: Tensor) -> Self:
+        family = self.family.map(lambda x: x[rows] if isinstance(x, Tensor) else x)
+        return take(self, rows)._replace(family=family)
+
+    @property
+    def is_equivariant(self) -> bool:
+        """Whether the detectors' laws are the same for every true scatter."""
+        return self.recipe.structure.is_dense and not self.shrinkage.any()
+
+    def law(self) -> DensityGenerator | None:
+        """The fit's own, or else Student's for the textures seen. None is Gaussian."""
+        if isinstance(self.family, DensityGenerator) and not self.family.weighs_alike:
+            return self.family
+        if not self.texture.any():
+            return None
+        # The variance of log χ²(ν) is ψ′(ν/2), which is near 2/ν + 2/ν².
+        return StudentT((1 + (1 + 2 * self.texture).sqrt()) / self.texture.clamp_min(1e-6))
+
+    def truth(self) -> Tensor:
+        """The scatter without any shrinkage that the user chose, which would be applied twice."""
+        if self.recipe.shrinkage is not None or not self.shrinkage.any():
+            return self.scatter
+        plain = shrink(self.scatter, -self.shrinkage / (1 - self.shrinkage).clamp_min(1e-3))
+        values, p = torch.linalg.eigvalsh(plain), plain.shape[-1]
+        # Too few samples leave a null space, whose power is about that of the weakest direction.
+        seen = values > 1e-5 * values[:, -1:]
+        weakest = values.masked_fill(~seen, torch.inf).amin(-1)
+        floor = torch.where(seen.all(-1) | (self.count > p), 2e-5 * trace(plain) / p, weakest)
+        return add_identity(plain, floor * ~seen.all(-1) - values[:, 0].clamp_max(0))
+
+    def draw(self, sets: int, count: int) -> Tensor:
+        """``(sets, B, count, p)``."""
+        (size, p), c = self.scatter.shape[:2], field_size(self.scatter)
+        place: Any = {"dtype": self.scatter.dtype, "device": self.scatter.device}
+        noise = torch.randn(sets, count, size, p, **place)
+        if (law := self.law()) is not None:
+            d = self.count.new_full((size,), c * p)
+            radii = law.in_double(d.device).law(d).rsample(torch.Size((sets, count, size))) / c
+            noise = noise * (radii.sqrt() / torch.linalg.vector_norm(noise, dim=-1)).unsqueeze(-1)
+        return noise.transpose(1, 2) @ cholesky(self.truth()).mT
+
+    def refitted(self, samples: Tensor) -> EllipticalFit:
+        recipe, count = self.recipe, self.count.round()
+        family = recipe.family if recipe.family.unknowns() else self.family
+        present = torch.arange(samples.shape[-2], device=count.device) < count.unsqueeze(-1)
+        request = Request(
+            VectorSamples,
+            "the simulated clutter",
+            samples,
+            family,
+            location=0 if recipe.location == "known" else recipe.location,
+            sample_weight=None if present.all() else present,
+            shrinkage=recipe.shrinkage or (self.shrinkage if self.shrinkage.any() else 0.0),
+            structure=recipe.structure,
+        )
+        settings = Settings(tol=_TOLERANCE, on_failure="mask")
+        if recipe.is_compound:
+            return compound_fit(request, "auto", settings)
+        return elliptical_fit(request, settings)
+
+
+def _simulated(clutter: Clutter, steering: Tensor, detector: Detector, draws: int) -> Tensor:
+    """Sorted statistics ``(B, S, draws)`` for steering ``(B, S, p)``; ∞ where a fit failed."""
+    sets = max(1, draws // _CELLS_TO_A_FIT)
+    count, parts = int(clutter.count.max().round()), []
+    reals = len(steering) * (count + _CELLS_TO_A_FIT) * steering.shape[-1]
+    length = max(1, 8 * block_size(steering.device) // reals)
+    for start in range(0, sets, length):
+        drawn = clutter.draw(min(length, sets - start), count + _CELLS_TO_A_FIT)
+        fit = clutter.refitted(drawn[..., :count, :])
+        frames = whitener(fit.scaled_scatter()).mT
+        cells = (drawn[..., count:, :] - fit.location.unsqueeze(-2)) @ frames
+        found = detector.statistic(cells.unsqueeze(-3), (steering @ frames).unsqueeze(-2))
+        parts.append(found.masked_fill(~fit.converged[..., None, None], torch.inf))
+    return torch.cat(parts).permute(1, 2, 0, 3).flatten(-2).sort(-1).values
+
+
+def _from_draws(null: Tensor, observed: Tensor) -> Tensor:
+    """The observed value counts as one more draw, so no p-value is smaller than the draws show."""
+    valid = null.isfinite().sum(-1, keepdim=True)
+    if (2 * valid < null.shape[-1]).any():
+        raise ConvergenceError(
+            "Most fits to clutter simulated from this one fail, so it has no p-value. Fit more "
+            "samples, or pass shrinkage."
+        )
+    below = torch.searchsorted(null, observed.contiguous()).minimum(valid)
+    return (valid - below + 1).double() / (valid + 1)
+
+
+@functools.lru_cache(maxsize=64)
+def _log_survivals(detector: Detector, law: Sample) -> np.ndarray:
+    return np.log(detector.survival(np.exp(_LOG_ODDS), law).clip(1e-300, 1))
+
+
+def _by_formula(clutter: Clutter, detector: Detector, observed: Tensor) -> Tensor:
+    count, p, c = float(clutter.count), clutter.scatter.shape[-1], field_size(clutter.scatter)
+    located = clutter.recipe.location != "known"
+    # Tyler's is the least efficient of the usual weights.
+    efficiency = 1 if clutter.family.weighs_alike else c * p / (c * p + 2)
+    count = count * efficiency
+    table = _log_survivals(detector, Sample(count - located, count + located, p, c))
+    logs = np.interp(detector.odds(observed).log().numpy(force=True), _LOG_ODDS, table, left=0)
+    return torch.as_tensor(logs, device=observed.device).exp()
+
+
+def _shared(clutter: Clutter, detector: Detector, draws: int, observed: Tensor) -> Tensor:
+    """Under the one law of a fit that is affine equivariant."""
+    p, family = clutter.scatter.shape[-1], clutter.family
+    is_plain = not detector.has_scale or clutter.law() is None
+    is_usual = family.closed_form and not clutter.recipe.is_compound
+    if family.weighs_alike or (is_plain and is_usual and clutter.count >= _MANY * p):
+        return _by_formula(clutter, detector, observed)
+    identity = identity_like(clutter.scatter)[None]
+    clutter = clutter._replace(scatter=identity, count=clutter.count.clamp_max(_MOST * p))
+    draws = draws * max(1, min(_SHARED_DRAWS, 512 // p))
+    null = _simulated(clutter, identity[:, :1], detector, draws)
+    return _from_draws(null.flatten(), observed)
+
+
+def _kinds(clutter: Clutter) -> tuple[Clutter, Tensor]:
+    """Rounded so that few problems differ, and the number of each problem's kind."""
+
+    def rounded(x: Any) -> Any:
+        is_plain = not isinstance(x, Tensor) or bool((x == x[0]).all())
+        return x if is_plain else (4 * x.log2()).round().div(4).exp2()
+
+    family, count = clutter.family.map(rounded), clutter.count.round()
+    clutter = clutter._replace(family=family, count=count, texture=rounded(clutter.texture))
+    own = [x for x in family.parameters().values() if isinstance(x, Tensor)]
+    keys = torch.stack([count, clutter.texture, *own], -1)
+    return clutter, keys.unique(dim=0, return_inverse=True)[1]
+
+
+def _seeded[Result](device: torch.device, call: Callable[[], Result]) -> Result:
+    """Draws come from the global generator, which must stay as the caller left it."""
+    with torch.random.fork_rng([] if device.type == "cpu" else [device], device_type=device.type):
+        seeded = torch.Generator(device).manual_seed(1).get_state()
+        if device.type == "cpu":
+            torch.set_rng_state(seeded)
+        else:
+            torch.get_device_module(device).set_rng_state(seeded, device)
+        return call()
+
+
+def p_values(
+    clutter: Clutter, steering: Tensor, observed: Tensor, detector: Detector, draws: int
+) -> Tensor:
+    """Of the statistics ``(B, S, cells)``, for steering ``(B, S, p)``."""
+    clutter = clutter._replace(scatter=clutter.scatter.to(double_dtype(clutter.scatter.dtype)))
+    if not detector.has_scale and clutter.family.directional and clutter.recipe.location == "known":
+        clutter = clutter._replace(texture=0 * clutter.texture)
+    found = torch.empty_like(observed)
+
+    def fill() -> None:
+        if clutter.is_equivariant:
+            rounded, kinds = _kinds(clutter)
+            for own in kinds == kinds.unique().unsqueeze(-1):
+                found[own] = _shared(rounded.on(own.nonzero()[0]), detector, draws, observed[own])
+            return
+        capped = clutter._replace(count=clutter.count.clamp_max(_MOST * steering.shape[-1]))
+        length = math.ceil(8 * block_size(found.device) / (draws * steering.shape[1]))
+        for rows in torch.arange(len(found), device=found.device).split(length):
+            null = _simulated(capped.on(rows), steering[rows], detector, draws)
+            found[rows] = _from_draws(null, observed[rows])
+
+    _seeded(found.device, fill)
+    return found
