@@ -38,7 +38,7 @@ class Clutter(NamedTuple):
     """Fits in a row each: their scatters, and what a simulation needs to repeat them."""
 
     scatter: Tensor
-    count: Tensor
+    samples: Tensor
     shrinkage: Tensor
     # The variance of the log textures that the samples showed.
     texture: Tensor
@@ -72,7 +72,7 @@ class Clutter(NamedTuple):
         # Too few samples leave a null space, whose power is about that of the weakest direction.
         seen = values > 1e-5 * values[:, -1:]
         weakest = values.masked_fill(~seen, torch.inf).amin(-1)
-        floor = torch.where(seen.all(-1) | (self.count > p), 2e-5 * trace(plain) / p, weakest)
+        floor = torch.where(seen.all(-1) | (self.samples > p), 2e-5 * trace(plain) / p, weakest)
         return add_identity(plain, floor * ~seen.all(-1) - values[:, 0].clamp_max(0))
 
     def draw(self, sets: int, count: int) -> Tensor:
@@ -81,13 +81,13 @@ class Clutter(NamedTuple):
         place: Any = {"dtype": self.scatter.dtype, "device": self.scatter.device}
         noise = torch.randn(sets, count, size, p, **place)
         if (law := self.law()) is not None:
-            d = self.count.new_full((size,), c * p)
+            d = self.samples.new_full((size,), c * p)
             radii = law.in_double(d.device).law(d).rsample(torch.Size((sets, count, size))) / c
             noise = noise * (radii.sqrt() / torch.linalg.vector_norm(noise, dim=-1)).unsqueeze(-1)
         return noise.transpose(1, 2) @ cholesky(self.truth()).mT
 
     def refitted(self, samples: Tensor) -> EllipticalFit:
-        recipe, count = self.recipe, self.count.round()
+        recipe, count = self.recipe, self.samples.round()
         family = recipe.family if recipe.family.unknowns() else self.family
         present = torch.arange(samples.shape[-2], device=count.device) < count.unsqueeze(-1)
         request = Request(
@@ -109,7 +109,7 @@ class Clutter(NamedTuple):
 def _simulated(clutter: Clutter, steering: Tensor, detector: Detector, draws: int) -> Tensor:
     """Sorted statistics ``(B, S, draws)`` for steering ``(B, S, p)``; ∞ where a fit failed."""
     sets = max(1, draws // _CELLS_TO_A_FIT)
-    count, parts = int(clutter.count.max().round()), []
+    count, parts = int(clutter.samples.max().round()), []
     reals = len(steering) * (count + _CELLS_TO_A_FIT) * steering.shape[-1]
     length = max(1, 8 * block_size(steering.device) // reals)
     for start in range(0, sets, length):
@@ -140,7 +140,7 @@ def _log_survivals(detector: Detector, law: Sample) -> np.ndarray:
 
 
 def _by_formula(clutter: Clutter, detector: Detector, observed: Tensor) -> Tensor:
-    count, p, c = float(clutter.count), clutter.scatter.shape[-1], field_size(clutter.scatter)
+    count, p, c = float(clutter.samples), clutter.scatter.shape[-1], field_size(clutter.scatter)
     located = clutter.recipe.location != "known"
     # Tyler's is the least efficient of the usual weights.
     efficiency = 1 if clutter.family.weighs_alike else c * p / (c * p + 2)
@@ -155,10 +155,10 @@ def _shared(clutter: Clutter, detector: Detector, draws: int, observed: Tensor) 
     p, family = clutter.scatter.shape[-1], clutter.family
     is_plain = not detector.has_scale or clutter.law() is None
     is_usual = family.closed_form and not clutter.recipe.is_compound
-    if family.weighs_alike or (is_plain and is_usual and clutter.count >= _MANY * p):
+    if family.weighs_alike or (is_plain and is_usual and clutter.samples >= _MANY * p):
         return _by_formula(clutter, detector, observed)
     identity = identity_like(clutter.scatter)[None]
-    clutter = clutter._replace(scatter=identity, count=clutter.count.clamp_max(_MOST * p))
+    clutter = clutter._replace(scatter=identity, samples=clutter.samples.clamp_max(_MOST * p))
     draws = draws * max(1, min(_SHARED_DRAWS, 512 // p))
     null = _simulated(clutter, identity[:, :1], detector, draws)
     return _from_draws(null.flatten(), observed)
@@ -171,8 +171,8 @@ def _kinds(clutter: Clutter) -> tuple[Clutter, Tensor]:
         is_plain = not isinstance(x, Tensor) or bool((x == x[0]).all())
         return x if is_plain else (4 * x.log2()).round().div(4).exp2()
 
-    family, count = clutter.family.map(rounded), clutter.count.round()
-    clutter = clutter._replace(family=family, count=count, texture=rounded(clutter.texture))
+    family, count = clutter.family.map(rounded), clutter.samples.round()
+    clutter = clutter._replace(family=family, samples=count, texture=rounded(clutter.texture))
     own = [x for x in family.parameters().values() if isinstance(x, Tensor)]
     keys = torch.stack([count, clutter.texture, *own], -1)
     return clutter, keys.unique(dim=0, return_inverse=True)[1]
@@ -204,7 +204,7 @@ def p_values(
             for own in kinds == kinds.unique().unsqueeze(-1):
                 found[own] = _shared(rounded.on(own.nonzero()[0]), detector, draws, observed[own])
             return
-        capped = clutter._replace(count=clutter.count.clamp_max(_MOST * steering.shape[-1]))
+        capped = clutter._replace(samples=clutter.samples.clamp_max(_MOST * steering.shape[-1]))
         length = math.ceil(8 * block_size(found.device) / (draws * steering.shape[1]))
         for rows in torch.arange(len(found), device=found.device).split(length):
             null = _simulated(capped.on(rows), steering[rows], detector, draws)

@@ -203,8 +203,8 @@ def change_test(
     empty = (weights == 0).all(-1).any(0)
     if on_failure == "raise" and empty.any():
         raise InputError(
-            f"A set of {first_flagged('the sets', empty)} has no matrix of positive weight. Give it "
-            'one, or pass on_failure="mask".'
+            f"A set of {first_flagged('the sets', empty)} has no matrix of positive weight. "
+            'Give it one, or pass on_failure="mask".'
         )
     pair = _Pair(both, weights, settings)
     found = pair.for_any_texture(n) if family is None else pair.under(n, family)

@@ -103,7 +103,7 @@ def _in_its_scale(family: Family, scatter: Tensor, weights: Tensor) -> tuple[Ten
 
 
 def _reweighted(
-    batch: Batch, problem: Problem, pilot: Values, count: Any, stale: Tensor, is_final: bool
+    batch: Batch, is_final: bool, problem: Problem, pilot: Values, count: Any, stale: Tensor
 ) -> tuple[Values, Tensor]:
     """The values, and the amount of shrinkage."""
     assert isinstance(problem.samples, VectorSamples) and pilot.location is not None
@@ -176,7 +176,7 @@ def reweighted_fit(batch: Batch, is_final: bool = True) -> tuple[Batch, Solution
     pilot = _pilot(batch)
     index = where_true(~is_lost(pilot.verdicts))
     columns = pilot.values, batch.effective_count(), batch.rows.stale
-    parts = [_reweighted(batch, x, *own, is_final) for x, own in problems(batch, index, columns)]
+    parts = [_reweighted(batch, is_final, x, *own) for x, own in problems(batch, index, columns)]
     blank = torch.full((batch.size,), torch.nan, dtype=torch.float64, device=batch.home)
     lost = Values(*pilot.values[:3], (blank,) * len(batch.family.unknowns()))
     values, amount = merged((lost, blank.unsqueeze(-1)), index, parts, batch.home)

@@ -213,12 +213,12 @@ class EllipticalFit(Fit):
         It is 0 unless they vary clearly more than those of Gaussian samples.
         """
         if self.family.fixes_scale:
-            return torch.zeros_like(self.count)
+            return 0 * self.count
         p, logs = self.scatter.shape[-1], self.weights.masked_fill(self.weights == 0, nan).log()
         spread = (logs - logs.nanmean(-1, keepdim=True)).square().nanmean(-1)
-        usual = float(scipy.special.polygamma(1, field_size(self.scatter) * p / 2))
+        gaussian = float(scipy.special.polygamma(1, field_size(self.scatter) * p / 2))
         # Weights also make up for each sample's leverage.
-        usual = usual / (1 - p / self.count).clamp_min(0.2)
+        usual = gaussian / (1 - p / self.count).clamp_min(0.2)
         return (spread - usual).where(spread > usual * (1 + 6 * self.count.rsqrt()), 0)
 
     def _floor(self) -> Tensor | float:

@@ -176,7 +176,8 @@ def fit_windows(
         MatrixSamples.check_shape(shape, "image")
         request = wishart_request(_NAME, None, n, family, **options)
     size = _sides(size, "size", shape, "image")
-    if guard is not None and (guard := _sides(guard, "guard", size, "window")) == size:
+    guard = None if guard is None else _sides(guard, "guard", size, "window")
+    if guard == size:
         raise InputError(
             f"A guard of {guard} leaves nothing of the window. Make the window larger."
         )

@@ -113,7 +113,7 @@ class Likelihood:
     def _frame(self, scatter: Tensor, shift: Tensor | None) -> tuple[Frame, Tensor]:
         """A point's frame, and its log det."""
         inverse, logdet = _composed(scatter, self.base.whitener)
-        origin, offset = self.base[1:]
+        origin, offset = self.base[1:3]
         if shift is not None and offset is not None:
             offset = offset + in_data_units(self.base.whitener, shift)
         return Frame(inverse, origin, offset), logdet

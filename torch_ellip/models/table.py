@@ -86,7 +86,7 @@ def fit_table(
     """No family stands for the compound Gaussian."""
 
     def fitted(data: Tensor, on_failure: str = "raise") -> EllipticalFit:
-        given = options | {"sample_weight": weights, "on_failure": on_failure}
+        given: Any = options | {"sample_weight": weights, "on_failure": on_failure}
         if family is not None:
             location = 0 if is_centred else "joint"
             return fit_elliptical(data, family, location, nan_policy=nan_policy, **given)

@@ -144,7 +144,7 @@ class EllipticalCovariance(FamilyEstimator):
         new: Any = _counted(rows, weights)
         if not isinstance(vector_family(self.family, self.assume_centered), Gaussian):
             new = self._reservoir.without_dropouts(*new)
-        self._reservoir.add(*new, self.half_life)
+        self._reservoir.add(new[0], new[1], self.half_life)
         if self._reservoir.is_due:
             self._follow(*map(torch.from_numpy, self._reservoir.sample()))
         return self

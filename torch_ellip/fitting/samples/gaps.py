@@ -6,7 +6,7 @@ scatter there, and u its weight. That is the exact step for Gaussian, Student an
 
 import copy
 from collections.abc import Callable
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -74,7 +74,7 @@ class GappedVectors(VectorSamples):
 
     def filled(self, frame: Frame) -> Filled:
         (block,) = self.centred(frame.origin, frame.offset)
-        other: Self = copy.copy(self)
+        other = copy.copy(self)
         unseen = torch.zeros_like(frame.whitener)
         if self.order.shape[-1]:
             rows = field_view(block.mT, self.c == 2)
