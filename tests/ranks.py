@@ -25,6 +25,8 @@ FITS = [
     (vectors, lambda X, **o: te.fit_compound_gaussian(X, **o).scatter),
     (matrices, lambda S, **o: te.fit_wishart(S, 10, shrinkage="auto", **o).center),
     (vectors, lambda X, **o: te.fit_elliptical(X, **o).scatter),
+    (vectors, lambda X, **o: te.fit_elliptical(X, shrinkage="nonlinear", **o).scatter),
+    (vectors, lambda X, **o: te.fit_elliptical(X, structure=te.structures.LowRank(), **o).scatter),
     (vectors, lambda X, **o: te.fit_elliptical(X, te.StudentT(), **o).scatter),
     (vectors, lambda X, **o: te.fit_elliptical(X, STUDENT, method="cg", **o).location),
     (vectors, lambda X, **o: te.fit_elliptical(X, te.Tyler(), 0, **o).scaled_scatter()),

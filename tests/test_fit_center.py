@@ -123,7 +123,7 @@ def test_a_bad_problem_is_named_or_masked(dtype):
 
 def test_options(dtype):
     C = matrices(3, 6, 8, n=1, dtype=dtype)
-    for amount in (0.1, "auto"):
+    for amount in ("auto", 0.1):
         fit = te.fit_center(C, shrinkage=amount, keep_history=True)
         assert (fit.shrinkage > 0).all() and fit.history.shape[-1] == fit.iterations.max()
     again = te.fit_center(C, shrinkage=fit.shrinkage, init=fit)

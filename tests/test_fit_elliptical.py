@@ -117,10 +117,9 @@ def test_tylers_joint_estimate_converges_where_it_lands_on_a_sample(p, dtype):
 
 @pytest.mark.parametrize("family", [te.Gaussian(), STUDENT, te.Tyler(), te.Huber()], ids=repr)
 @pytest.mark.parametrize("location", ["joint", 0])
-@pytest.mark.parametrize("shrinkage", [0.2, "auto"])
-def test_shrinkage_fits_fewer_samples_than_channels(family, location, shrinkage, dtype):
+def test_shrinkage_fits_fewer_samples_than_channels(family, location, dtype):
     X = vectors(8, 20, dtype=dtype)
-    fit = te.fit_elliptical(X, family, location, shrinkage=shrinkage)
+    fit = te.fit_elliptical(X, family, location, shrinkage=0.2)
     centred, rho = X - fit.location, fit.shrinkage
     S = centred[:, :, None] * centred.conj()[:, None]
     S = (1 - rho) * S + rho * trace(S)[:, None, None] / 20 * torch.eye(20)

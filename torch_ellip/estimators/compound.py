@@ -11,7 +11,7 @@ from ..errors import InputError, require_choice
 from ..families import StudentT, Tyler
 from ..families.base import Parameter
 from ..families.weights import Textured
-from ..fitting.arguments import as_bounded, is_auto
+from ..fitting.arguments import as_bounded, is_auto, is_chosen
 from ..fitting.batch import Batch, Request, as_batch
 from ..fitting.engine import eager, fit
 from ..fitting.failures import is_lost
@@ -23,6 +23,7 @@ from ..linalg.basics import factor_logdet, real_view
 from ..solver.collective import Ranks
 from ..solver.loop import choose
 from .fields import Fields
+from .held_out import reweighted_fit
 from .pilots import from_pilot
 from .regularization import chosen_floor, nearest_form
 from .results import CompoundGaussianFit
@@ -67,6 +68,18 @@ def _least_form(batch: Batch, forms: Tensor) -> Tensor:
     return batch.ranks.min(padded.amin(-1, keepdim=True))
 
 
+def _from_held_out_weights(batch: Batch) -> CompoundGaussianFit:
+    """No sample can draw the location onto itself under these, so they need no ε."""
+    fields = Fields(*reweighted_fit(batch))
+    found = fields.of_vectors()
+    found.update(family=Tyler(), _recipe=found["_recipe"]._replace(family=Tyler()))
+    textures = found["weights"].reciprocal().nan_to_num(nan, torch.finfo(batch.dtype).tiny)
+    none = torch.zeros_like(found["converged"])
+    return CompoundGaussianFit(
+        **found, textures=textures, regularization=fields.given(0.0), collapsed=none
+    )
+
+
 @eager
 def compound_fit(request: Request, regularization: Any, settings: Settings) -> CompoundGaussianFit:
     """The request's family is ignored."""
@@ -86,6 +99,8 @@ def compound_fit(request: Request, regularization: Any, settings: Settings) -> C
 
     batch = as_batch(ranks.together(checked), settings._replace(exact=True))
     (given,) = batch.rows.parameters
+    if given is None and is_chosen(request.shrinkage) and request.structure.is_dense and batch.size:
+        return _from_held_out_weights(batch.with_family(Tyler()))
     batch = with_choices(batch.with_family(Tyler()))
     pilot = _pilot(batch, batch.tracked and given is None)
     floor, rows, first = _floor(batch, pilot, given), batch.rows, pilot.values

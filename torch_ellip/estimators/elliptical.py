@@ -13,8 +13,9 @@ from ..fitting.samples import VectorSamples
 from ..fitting.samples.gaps import GappedVectors
 from ..fitting.settings import Settings
 from ..fitting.structures import Dense, Structure
+from .collapse import fit_without_collapse
 from .fields import Fields
-from .held_out import fit_without_collapse, has_few, reweighted_fit, with_held_out_tails
+from .held_out import has_few, reweighted_fit, with_held_out_tails
 from .results import EllipticalFit
 from .shrinkage import with_choices
 
@@ -26,11 +27,11 @@ def elliptical_fit(request: Request, settings: Settings) -> EllipticalFit:
         batch, solution = reweighted_fit(batch)
     elif batch.family.unknowns() and has_few(batch).any():
         known, values = with_held_out_tails(batch)
-        solution = fit_without_collapse(known := with_choices(known))
+        known, solution = fit_without_collapse(with_choices(known))
         solution = solution._replace(values=solution.values._replace(unknowns=values))
         batch = known._replace(family=batch.family)
     else:
-        solution = fit_without_collapse(batch := with_choices(batch))
+        batch, solution = fit_without_collapse(with_choices(batch))
     return EllipticalFit(**Fields(batch, solution).of_vectors())
 
 
@@ -79,7 +80,8 @@ def fit_elliptical(
         shrinkage: as in ``fit_wishart``, or "nonlinear" to correct each eigenvalue on its own.
             Under either rule, samples are weighed by the distances that they would have if left
             out. So are those that judge unknown tails, with fewer than 5·p samples.
-        nan_policy: "omit" takes NaN for an entry that is missing at random, and fits by EM.
+        nan_policy: "omit" takes NaN for an entry that is missing at random, and fits by EM. Where the
+            gaps leave the likelihood no maximum, the result is that of ``shrinkage="auto"``.
         init: a starting scatter, a (location, scatter) pair, or an earlier fit.
 
     The other arguments and the errors are those of ``fit_wishart``.

@@ -9,6 +9,7 @@ from ..fitting.batch import Batch
 from ..fitting.failures import status_of
 from ..fitting.solution import Solution, unknown_names
 from ..fitting.structures.low_rank import Ranked
+from .any_rank import outer
 from .median import shared_median
 from .results import Recipe
 
@@ -35,7 +36,7 @@ class Fields(NamedTuple):
     def scatter(self, standard: Tensor) -> Tensor:
         """In the data's units."""
         if (units := self.batch.rows.units) is not None:
-            standard = standard * (units.unsqueeze(-1) * units.unsqueeze(-2))
+            standard = standard * outer(units)
         return self.shaped(standard.to(self.batch.dtype))
 
     def estimated(self, name: str) -> Tensor:

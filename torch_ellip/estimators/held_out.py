@@ -20,7 +20,6 @@ from ..fitting.problem import Problem
 from ..fitting.samples import Frame, VectorSamples
 from ..fitting.solution import Solution, Values, unknown_values
 from ..fitting.structures import Dense
-from ..fitting.structures.low_rank import Ranked
 from ..fitting.unknowns import with_best_unknowns
 from ..linalg.basics import (
     diagonal,
@@ -33,8 +32,9 @@ from ..linalg.basics import (
 )
 from ..linalg.factor import cholesky, whitener
 from ..solver.loop import choose
+from .any_rank import outer
 from .nonlinear import nonlinear_scatter
-from .shrinkage import best_amount, least_amount, mildly_shrunk, with_choices, with_fixed_weights
+from .shrinkage import best_amount, least_amount, mildly_shrunk, with_choices
 from .units import with_units
 
 _ROUNDS = 2
@@ -43,8 +43,6 @@ _ROUNDS = 2
 _FEW = 5
 # The least form, relative to the typical one. Tyler's weight is infinite at the location.
 _NEAREST = 1e-6
-# A structured fit has collapsed after this many steps, or if a weight has grown this much.
-_PATIENCE, _RUNAWAY = 100, 30.0
 
 
 class _Moments(NamedTuple):
@@ -87,11 +85,11 @@ def _without_stale(scatter: Tensor, stale: Tensor) -> Tensor:
     """A channel that mostly stood still gets the usual variance, and no correlation."""
     variances = diagonal(scatter)
     usual = variances.masked_fill(stale, torch.nan).nanmedian(-1, keepdim=True).values
-    apart = torch.diag_embed(variances.maximum(usual.nan_to_num(0)))
+    apart = torch.diag_embed(variances.maximum(usual.nan_to_num(0))).to(scatter.dtype)
     return torch.where(stale.unsqueeze(-1) | stale.unsqueeze(-2), apart, scatter)
 
 
-def _in_its_scale(family: Family, scatter: Tensor, weights: Tensor) -> tuple[Tensor, Tensor]:
+def in_its_scale(family: Family, scatter: Tensor, weights: Tensor) -> tuple[Tensor, Tensor]:
     """At determinant 1, for a family that fixes no scale."""
     if family.fixes_scale:
         return scatter, weights
@@ -148,7 +146,7 @@ def _reweighted(
         scatter = shrink(moments.scatter, amount.view(-1))
     scatter = _without_stale(scatter, stale)
     weights = known.family.weight(forms, known.d).masked_fill(samples.shares() == 0, 0)
-    scatter, weights = _in_its_scale(known.family, scatter, weights)
+    scatter, weights = in_its_scale(known.family, scatter, weights)
     location = samples.location(Frame(scatter, moments.origin))
     return Values(scatter, weights, location, unknown_values(batch, known)), amount
 
@@ -171,8 +169,8 @@ def _pilot(batch: Batch) -> Solution:
 
 
 def reweighted_fit(batch: Batch, is_final: bool = True) -> tuple[Batch, Solution]:
-    """The batch in its standard units and with its amount, and the solution there."""
-    batch = with_units(batch)
+    """The batch with the amount chosen, and the solution."""
+    given, batch = batch, with_units(batch)
     pilot = _pilot(batch)
     index = where_true(~is_lost(pilot.verdicts))
     columns = pilot.values, batch.effective_count(), batch.rows.stale
@@ -180,50 +178,24 @@ def reweighted_fit(batch: Batch, is_final: bool = True) -> tuple[Batch, Solution
     blank = torch.full((batch.size,), torch.nan, dtype=torch.float64, device=batch.home)
     lost = Values(*pilot.values[:3], (blank,) * len(batch.family.unknowns()))
     values, amount = merged((lost, blank.unsqueeze(-1)), index, parts, batch.home)
-    values = values._replace(scatter=values.scatter.to(batch.dtype))
-    return batch.with_rows(shrinkage=amount), pilot._replace(values=values)
+    units: Any = batch.rows.units
+    scatter = (values.scatter * outer(units)).to(batch.dtype)
+    values = values._replace(scatter=scatter, location=values.location * units)
+    return given.with_rows(shrinkage=amount), pilot._replace(values=values)
 
 
-def _dense_and_quiet(batch: Batch) -> Solution:
+def held_out_values(batch: Batch) -> Values:
+    """Those of a dense fit under "auto", with NaN where it fails."""
     dense = batch._replace(request=batch.request._replace(structure=Dense()))
-    return reweighted_fit(dense._replace(settings=batch.settings.for_pilot()), is_final=False)[1]
-
-
-def fit_without_collapse(batch: Batch) -> Solution:
-    """A low rank can turn toward a few samples, whose weights then grow without end.
-
-    With up to 2·p samples that can raise a robust likelihood without bound. A problem that finds
-    no local maximum on the way keeps its held-out weights.
-    """
-    few = torch.as_tensor(batch.effective_count() <= 2 * batch.p, device=batch.home).reshape(-1)
-    is_ranked = isinstance(batch.request.structure, Ranked)
-    if not (is_ranked and batch.size and few.any()) or batch.family.weighs_alike:
-        return fit(batch)
-    budget = min(batch.settings.budget, _PATIENCE) if few.all() else batch.settings.budget
-    quiet = batch.settings._replace(on_failure="mask", max_iter=budget, exact=True)
-    found, held = fit(batch._replace(settings=quiet)), _dense_and_quiet(batch).values.weights
-    growth = found.values.weights.detach() / held.detach()
-    runaway = growth.nan_to_num(0).amax(-1) > _RUNAWAY * growth.nanmedian(-1).values
-    if (lapsed := few & (runaway | (found.verdicts > 0))).any():
-        fixed = with_fixed_weights(batch._replace(settings=quiet._replace(max_iter=None)), held)
-        other = fit(fixed)
-        given = batch.rows.sample_weight
-        share = torch.ones_like(held) if given is None else given
-        level = (held.nan_to_num(1) * share).sum(-1, keepdim=True) / share.sum(-1, keepdim=True)
-        scatter = other.values.scatter * level.unsqueeze(-1)
-        scatter, held = _in_its_scale(batch.family, scatter, held)
-        values = other.values._replace(scatter=scatter.to(batch.dtype), weights=held)
-        pair = (
-            x._replace(state=None, history=None) for x in (other._replace(values=values), found)
-        )
-        found = choose(lapsed, *pair)._replace(history=found.history)
-    return raised(batch, found)
+    return reweighted_fit(dense._replace(settings=batch.settings.for_pilot()), is_final=False)[
+        1
+    ].values
 
 
 def with_held_out_tails(batch: Batch) -> tuple[Batch, tuple[Tensor, ...]]:
     """The batch with its family's unknown parameters filled in, and their values."""
-    quiet, solution = batch._replace(settings=batch.settings.for_pilot()), _dense_and_quiet(batch)
-    values = solution.values.unknowns
+    quiet = batch._replace(settings=batch.settings.for_pilot())
+    values = held_out_values(batch).unknowns
     if not (few := has_few(batch)).all():
         values = choose(few, values, fit(with_choices(quiet)).values.unknowns)
     # A problem that is lost must still fail for its own reason.

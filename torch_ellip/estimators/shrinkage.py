@@ -105,8 +105,7 @@ def with_choices(batch: Batch) -> Batch:
     structure, shrinks = batch.request.structure, isinstance(batch.request.shrinkage, str)
     if shrinks and batch.request.shrinkage == "nonlinear":
         raise InputError(
-            'shrinkage="nonlinear" is for vectors, with no structure and a family that is not the '
-            'compound Gaussian. Use "auto".'
+            'shrinkage="nonlinear" is for vectors, with no structure or regularization. Use "auto".'
         )
     if not structure.is_dense:
         n = batch.p if batch.rows.n is None else batch.rows.n
