@@ -83,9 +83,19 @@ def test_simulation_calibrates_shrinkage_and_structure(n, options):
     scatter = correlated(8, C128)
     X, state = vectors(60, n, 8, dtype=C128, scatter=scatter), torch.get_rng_state()
     fit = te.fit_elliptical(X, te.Tyler(), 0, **options)
-    assert anmf(X[:, 0], X[0, 0], fit, draws=128).p_value.min() >= 1 / 129
+    assert anmf(X[:, 0], X[0, 0], fit, draws=256).p_value.min() >= 1 / 257
     assert torch.equal(torch.get_rng_state(), state)
     assert 0.4 < alarms(anmf, fit, scatter, 5.0, 0.05, draws=2048) < 1.6
+
+
+def test_shrunk_windows_are_calibrated_and_changed_samples_are_noticed():
+    image = vectors(14, 14, 6, dtype=C128, scatter=correlated(6, C128))
+    fit = te.fit_windows(image, 5, te.Tyler(), 0, guard=3, shrinkage=0.3)
+    assert 0.1 < (anmf(image, torch.ones(6), fit, draws=256).p_value < 0.2).double().mean() < 0.3
+    fit = te.fit_elliptical(image[0], shrinkage=0.3)
+    image += 1
+    with pytest.raises(te.InputError, match="changed in place"):
+        _ = rx(image[1], fit).p_value
 
 
 def test_a_guard_ring_uncovers_an_extended_target():

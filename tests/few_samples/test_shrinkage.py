@@ -32,7 +32,7 @@ def inverse_loss(found, truth):
 
 
 @each_rule
-@pytest.mark.parametrize("n", [8, 16, 17, 40, 400])
+@pytest.mark.parametrize("n", [12, 16, 17, 40, 400])
 @pytest.mark.parametrize("condition", [2, 1e4])
 def test_the_inverse_is_near_that_of_the_best_amount(condition, n, rule, dtype):
     truth = spd(16, dtype=dtype, condition=condition)

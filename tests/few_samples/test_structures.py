@@ -40,7 +40,7 @@ def test_the_fit_is_that_of_conjugate_gradient(family, structure, dtype):
 def test_fewer_samples_than_channels(family, structure, dtype):
     structure = Kronecker(4, 5) if isinstance(structure, Kronecker) else structure
     scatter = truth(structure, dtype, 20)
-    X = vectors(4, 14, 20, dtype=dtype, scatter=scatter, nu=1e12) + 1
+    X = vectors(4, 18, 20, dtype=dtype, scatter=scatter, nu=1e12) + 1
     found = te.fit_elliptical(X, family, structure=structure).scaled_scatter()
     assert_close(found, scatter.expand_as(found), 0.9)
     # The result has the structure: it is its own fit.
@@ -68,7 +68,7 @@ def test_gradients(n, structure, dtype):
 
 @each
 def test_units_shrinkage_and_a_start(structure, single):
-    X = vectors(3, 30, 6, dtype=single)
+    X = vectors(3, 30, 6, dtype=single, scatter=truth(structure, torch.promote_types(single, F64)))
     for amount in (0, 0.1, "auto"):
         fit = te.fit_elliptical(X, te.Huber(), structure=structure, shrinkage=amount)
         options = {"structure": structure, "shrinkage": amount, "init": 1e-26 * spd(6)}

@@ -13,8 +13,10 @@ from .._arrays import double_dtype
 from ..errors import ConvergenceError
 from ..estimators.compound import compound_fit
 from ..estimators.elliptical import elliptical_fit
-from ..estimators.results import EllipticalFit, Recipe
+from ..estimators.recipe import Recipe
+from ..estimators.results import EllipticalFit
 from ..families import DensityGenerator, Family, StudentT
+from ..families.law import standard_gamma
 from ..fitting.batch import Request
 from ..fitting.samples import VectorSamples, block_size
 from ..fitting.settings import Settings
@@ -27,9 +29,9 @@ from .statistics import Detector, Sample
 _MANY = 20
 # More samples a channel than this barely change a law, so they are not simulated.
 _MOST = 50
-_CELLS_TO_A_FIT = 128
+_CELLS_TO_A_FIT, _FOLDS = 256, 16
 # A null law that all the problems share is worth this many times the draws.
-_SHARED_DRAWS = 32
+_SHARED_DRAWS = 48
 _LOG_ODDS = np.linspace(-20, 40, 3001)
 _TOLERANCE = 1e-3
 
@@ -42,6 +44,8 @@ class Clutter(NamedTuple):
     shrinkage: Tensor
     # The variance of the log textures that the samples showed.
     texture: Tensor
+    # Each fit's place in its batch.
+    number: Tensor
     family: Family
     recipe: Recipe
 
@@ -86,17 +90,16 @@ class Clutter(NamedTuple):
             noise = noise * (radii.sqrt() / torch.linalg.vector_norm(noise, dim=-1)).unsqueeze(-1)
         return noise.transpose(1, 2) @ cholesky(self.truth()).mT
 
-    def refitted(self, samples: Tensor) -> EllipticalFit:
-        recipe, count = self.recipe, self.samples.round()
+    def refitted(self, samples: Tensor, weights: Tensor | None) -> EllipticalFit:
+        recipe = self.recipe
         family = recipe.family if recipe.family.unknowns() else self.family
-        present = torch.arange(samples.shape[-2], device=count.device) < count.unsqueeze(-1)
         request = Request(
             VectorSamples,
             "the simulated clutter",
             samples,
             family,
             location=0 if recipe.location == "known" else recipe.location,
-            sample_weight=None if present.all() else present,
+            sample_weight=weights,
             shrinkage=recipe.shrinkage or (self.shrinkage if self.shrinkage.any() else 0.0),
             structure=recipe.structure,
         )
@@ -106,24 +109,64 @@ class Clutter(NamedTuple):
         return elliptical_fit(request, settings)
 
 
+def _statistics(fit: EllipticalFit, cells: Tensor, steering: Tensor, detector: Detector) -> Tensor:
+    """``(sets, B, S, cells)``, and NaN where a fit failed."""
+    frames = whitener(fit.scaled_scatter()).mT
+    cells = (cells - fit.location.unsqueeze(-2)) @ frames
+    found = detector.statistic(cells.unsqueeze(-3), (steering @ frames).unsqueeze(-2))
+    found = found.masked_fill(~fit.converged[..., None, None], torch.nan)
+    return found.expand(-1, -1, steering.shape[-2], -1)
+
+
 def _simulated(clutter: Clutter, steering: Tensor, detector: Detector, draws: int) -> Tensor:
-    """Sorted statistics ``(B, S, draws)`` for steering ``(B, S, p)``; ∞ where a fit failed."""
+    """Statistics ``(B, S, draws)`` for steering ``(B, S, p)``."""
     sets = max(1, draws // _CELLS_TO_A_FIT)
     count, parts = int(clutter.samples.max().round()), []
     reals = len(steering) * (count + _CELLS_TO_A_FIT) * steering.shape[-1]
     length = max(1, 8 * block_size(steering.device) // reals)
+    present = torch.arange(count, device=steering.device) < clutter.samples.round().unsqueeze(-1)
     for start in range(0, sets, length):
         drawn = clutter.draw(min(length, sets - start), count + _CELLS_TO_A_FIT)
-        fit = clutter.refitted(drawn[..., :count, :])
-        frames = whitener(fit.scaled_scatter()).mT
-        cells = (drawn[..., count:, :] - fit.location.unsqueeze(-2)) @ frames
-        found = detector.statistic(cells.unsqueeze(-3), (steering @ frames).unsqueeze(-2))
-        parts.append(found.masked_fill(~fit.converged[..., None, None], torch.inf))
-    return torch.cat(parts).permute(1, 2, 0, 3).flatten(-2).sort(-1).values
+        fit = clutter.refitted(drawn[..., :count, :], None if present.all() else present)
+        parts.append(_statistics(fit, drawn[..., count:, :], steering, detector))
+    return torch.cat(parts).permute(1, 2, 0, 3).flatten(-2)
+
+
+def _held_out(clutter: Clutter, steering: Tensor, detector: Detector) -> Tensor:
+    """``(B, S, n)``: each fitted sample's statistic under a fit without its fold, or NaN."""
+    assert clutter.recipe.samples is not None
+    samples, weights = clutter.recipe.samples(clutter.number)
+    weights = samples.real.new_ones(samples.shape[:2]) if weights is None else weights
+    places = (weights > 0).cumsum(-1)
+    weights = weights * (places <= _MOST * samples.shape[-1])
+    length = int(weights.any(0).nonzero().max()) + 1
+    samples, weights, places = samples[:, :length], weights[:, :length], places[:, :length]
+    folds = torch.arange(min(_FOLDS, length), device=places.device)[:, None, None]
+    held = (places % len(folds) == folds) & (weights > 0)
+    found = _statistics(clutter.refitted(samples, weights * ~held), samples, steering, detector)
+    return found.masked_fill(~held.unsqueeze(-2), torch.nan).nanmean(0)
+
+
+def _anchored(clutter: Clutter, steering: Tensor, detector: Detector, draws: int) -> Tensor:
+    """Null odds ``(B, S, draws)``, of the simulation's shape and the held-out samples' level.
+
+    Shrinkage and structure smooth the clutter, so a simulation from the fit alone can be wrong
+    tenfold along some steering vectors. The level's own error is drawn too.
+    """
+    simulated, held = (
+        _simulated(clutter, steering, detector, draws),
+        _held_out(clutter, steering, detector),
+    )
+    roots, seen = (detector.odds(x).pow(1 / 3) for x in (simulated, held))
+    roots, count = roots / roots.nanmean(-1, True), seen.isfinite().sum(-1, True)
+    shapes = (count / (roots - 1).square().nanmean(-1, True)).nan_to_num(1).clamp(1, 1e6)
+    errors = standard_gamma(shapes, roots.shape) / shapes
+    return (roots * seen.nanmean(-1, True) / errors).pow(3)
 
 
 def _from_draws(null: Tensor, observed: Tensor) -> Tensor:
     """The observed value counts as one more draw, so no p-value is smaller than the draws show."""
+    null = null.nan_to_num(torch.inf).sort(-1).values
     valid = null.isfinite().sum(-1, keepdim=True)
     if (2 * valid < null.shape[-1]).any():
         raise ConvergenceError(
@@ -194,6 +237,8 @@ def p_values(
 ) -> Tensor:
     """Of the statistics ``(B, S, cells)``, for steering ``(B, S, p)``."""
     clutter = clutter._replace(scatter=clutter.scatter.to(double_dtype(clutter.scatter.dtype)))
+    if not detector.has_scale and steering.shape[-1] == 1:
+        return torch.ones_like(observed)
     if not detector.has_scale and clutter.family.directional and clutter.recipe.location == "known":
         clutter = clutter._replace(texture=0 * clutter.texture)
     found = torch.empty_like(observed)
@@ -207,8 +252,8 @@ def p_values(
         capped = clutter._replace(samples=clutter.samples.clamp_max(_MOST * steering.shape[-1]))
         length = math.ceil(8 * block_size(found.device) / (draws * steering.shape[1]))
         for rows in torch.arange(len(found), device=found.device).split(length):
-            null = _simulated(capped.on(rows), steering[rows], detector, draws)
-            found[rows] = _from_draws(null, observed[rows])
+            null = _anchored(capped.on(rows), steering[rows], detector, draws)
+            found[rows] = _from_draws(null, detector.odds(observed[rows]))
 
     _seeded(found.device, fill)
     return found

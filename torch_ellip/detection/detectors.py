@@ -75,6 +75,7 @@ def _calibrated(
         flat(fit.count),
         flat(fit.shrinkage),
         flat(fit._texture()),
+        torch.arange(len(rows), device=rows.device),
         fit.family.map(flat),
         fit._recipe,
     )

@@ -55,8 +55,8 @@ def _with_gaps(batch: Batch) -> tuple[Batch, Solution]:
     if not (lapsed := (status > 0) & (status <= Status.DEGENERATE)).any():
         return batch, found
     shrunk, other = reweighted_fit(batch._replace(settings=batch.settings.for_pilot()))
-    assert isinstance(amount := shrunk.rows.shrinkage, Tensor)
-    amount = amount.where(lapsed.unsqueeze(-1), 0)
+    assert isinstance(shrunk.rows.shrinkage, Tensor)
+    amount = shrunk.rows.shrinkage.where(lapsed.unsqueeze(-1), 0)
     return batch.with_rows(shrinkage=amount), _replaced(lapsed, other, found)
 
 

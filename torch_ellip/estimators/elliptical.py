@@ -80,8 +80,8 @@ def fit_elliptical(
         shrinkage: as in ``fit_wishart``, or "nonlinear" to correct each eigenvalue on its own.
             Under either rule, samples are weighed by the distances that they would have if left
             out. So are those that judge unknown tails, with fewer than 5·p samples.
-        nan_policy: "omit" takes NaN for an entry that is missing at random, and fits by EM. Where the
-            gaps leave the likelihood no maximum, the result is that of ``shrinkage="auto"``.
+        nan_policy: "omit" takes NaN for an entry that is missing at random, and fits by EM. Where
+            the gaps leave the likelihood no maximum, the result is that of ``shrinkage="auto"``.
         init: a starting scatter, a (location, scatter) pair, or an earlier fit.
 
     The other arguments and the errors are those of ``fit_wishart``.

@@ -11,7 +11,7 @@ from ..fitting.solution import Solution, unknown_names
 from ..fitting.structures.low_rank import Ranked
 from .any_rank import outer
 from .median import shared_median
-from .results import Recipe
+from .recipe import Recipe
 
 
 class Fields(NamedTuple):

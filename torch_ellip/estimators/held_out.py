@@ -34,7 +34,7 @@ from ..linalg.factor import cholesky, whitener
 from ..solver.loop import choose
 from .any_rank import outer
 from .nonlinear import nonlinear_scatter
-from .shrinkage import best_amount, least_amount, mildly_shrunk, with_choices
+from .shrinkage import best_amount, least_amount, mildly_shrunk, pilot_family, with_choices
 from .units import with_units
 
 _ROUNDS = 2
@@ -144,6 +144,8 @@ def _reweighted(
         scatter = shrink(scatter, 0 * amount.view(-1) + least_amount(batch.p, batch.dtype))
     else:
         scatter = shrink(moments.scatter, amount.view(-1))
+    if located and not known.family.weighs_alike:
+        scatter = scatter * (1 + 1 / count).unsqueeze(-1)  # Bessel's correction
     scatter = _without_stale(scatter, stale)
     weights = known.family.weight(forms, known.d).masked_fill(samples.shares() == 0, 0)
     scatter, weights = in_its_scale(known.family, scatter, weights)
@@ -160,10 +162,11 @@ def has_few(batch: Batch) -> Tensor:
 def _pilot(batch: Batch) -> Solution:
     few = has_few(batch) & (not batch.family.weighs_alike)
     batch = mildly_shrunk(batch)._replace(settings=batch.settings._replace(exact=True))
-    tyler = batch.with_family(Tyler())._replace(settings=batch.settings._replace(method="auto"))
+    safe = batch._replace(settings=batch.settings._replace(method="auto"))
+    safe = safe.with_family(pilot_family(batch))
     if few.all() or not few.any():
-        return fit(tyler if few.any() else batch)
-    masked = (fit(x._replace(settings=x.settings.for_pilot())) for x in (tyler, batch))
+        return fit(safe if few.any() else batch)
+    masked = (fit(x._replace(settings=x.settings.for_pilot())) for x in (safe, batch))
     both = [x._replace(values=x.values._replace(unknowns=()), state=None) for x in masked]
     return raised(batch, choose(few, *(x._replace(scale_variance=None) for x in both)))
 

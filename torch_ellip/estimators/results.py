@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 from math import nan
-from typing import Any, NamedTuple, Self
+from typing import Any
 
 import scipy.special
 from torch import Tensor
@@ -11,11 +11,10 @@ from .._arrays import as_weights
 from ..distributions import CompoundGaussian, Elliptical, EllipticalWishart
 from ..families import Family
 from ..families.base import require_density
-from ..fitting.batch import Batch
 from ..fitting.failures import Status
-from ..fitting.structures import Structure
 from ..linalg.basics import field_size
 from .median import weighted_median
+from .recipe import Recipe
 
 
 def _span(values: Tensor) -> str:
@@ -61,27 +60,6 @@ class Report:
             *self._details(),
         ]
         return "\n  ".join(lines)
-
-
-class Recipe(NamedTuple):
-    """How vectors were fitted, so that a simulation can fit others alike."""
-
-    family: Family
-    # "joint", "mean" or "known".
-    location: str
-    # The rule that chose it, if one did.
-    shrinkage: str | None
-    structure: Structure
-    is_compound: bool = False
-    # Why no simulation would be like it.
-    objection: str = ""
-
-    @classmethod
-    def of(cls, batch: Batch) -> Self:
-        request = batch.request
-        rule = request.shrinkage if isinstance(request.shrinkage, str) else None
-        gaps = "" if request.kind.is_complete else "it had gaps. Fit complete samples."
-        return cls(request.family, batch.location, rule, request.structure, objection=gaps)
 
 
 def _matrix(matrix: Tensor) -> str:

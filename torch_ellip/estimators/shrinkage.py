@@ -8,7 +8,7 @@ from torch import Tensor
 
 from .._arrays import as_companion, double_dtype
 from ..errors import InputError
-from ..families import Gaussian, Tyler
+from ..families import Family, Gaussian, StudentT, Tyler
 from ..fitting.batch import Batch
 from ..fitting.engine import fit
 from ..fitting.problem import Problem
@@ -62,9 +62,14 @@ def with_fixed_weights(batch: Batch, weights: Tensor) -> Batch:
     return batch.with_family(Gaussian()).with_rows(sample_weight=weights)
 
 
+def pilot_family(batch: Batch) -> Family:
+    """With gaps, Tyler's location could rest on several samples at once, in different channels."""
+    return Tyler() if batch.request.kind.is_complete else StudentT(float(batch.c * batch.p))
+
+
 def _pilot(batch: Batch) -> Solution:
     """Its weights undo any textures, unless the family is to ignore them."""
-    family = Gaussian() if batch.family.weighs_alike else Tyler()
+    family = Gaussian() if batch.family.weighs_alike else pilot_family(batch)
     batch = batch.with_rows(n=float(batch.p)) if batch.rows.n is None else batch
     request = batch.request._replace(structure=Dense())
     first = batch._replace(request=request, settings=batch.settings.for_pilot())

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..fitting.batch import Batch
+from ..fitting.batch import Batch, Rows
 from ..fitting.chunks import chunks, load_samples, merged
 from ..fitting.samples import Samples
 from ..fitting.samples.base import inverse_or_zero, joined, total
@@ -61,12 +61,22 @@ def _log_scales(samples: Samples, centre: Tensor | None, located: bool) -> tuple
     return variances.where((variances > 0) & variances.isfinite(), 1).log() / 2, stale
 
 
+def _finite_samples(batch: Batch, data: Any, rows: Rows) -> Samples:
+    """The fit will name a sample that is not finite, which must not reach the gradient here."""
+    samples = load_samples(batch, data, rows)
+    faults = samples.defects(trusted=True)
+    if not batch.ranks.max(torch.tensor(int(faults is not None), device=batch.device)):
+        return samples
+    weights = samples.shares() if faults is None else samples.shares() * (faults == 0)
+    return load_samples(batch, data, rows._replace(sample_weight=weights))
+
+
 def with_units(batch: Batch) -> Batch:
     """The batch on standard channels. The units' product is 1, which keeps determinants."""
     if not batch.size:
         return batch
     parts = [
-        _log_scales(load_samples(batch, data, rows), rows.centre, batch.location != "known")
+        _log_scales(_finite_samples(batch, data, rows), rows.centre, batch.location != "known")
         for data, rows, _ in chunks(batch, None)
     ]
     logs, stale = merged(None, None, parts, batch.home)

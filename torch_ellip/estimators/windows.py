@@ -9,7 +9,16 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .._arrays import Array, as_array, device_of, empty, load, require_memory, result_dtype
+from .._arrays import (
+    Array,
+    as_array,
+    device_of,
+    double_dtype,
+    empty,
+    load,
+    require_memory,
+    result_dtype,
+)
 from ..errors import InputError, require_choice, subscript
 from ..families import Family, Gaussian, Tyler
 from ..families.base import Parameter
@@ -22,6 +31,7 @@ from ..linalg.basics import all_finite, apply_to_rows, congruence, squared_norm,
 from ..linalg.factor import whitener
 from .compound import compound_fit
 from .elliptical import elliptical_fit
+from .recipe import about_known
 from .results import EllipticalFit, WindowFit
 from .wishart import wishart_fit, wishart_request
 
@@ -79,6 +89,29 @@ class _Scan(NamedTuple):
 
     def _usable(self, pixels: Tensor) -> Tensor:
         return self._finite(pixels) & (pixels.flatten(2) != 0).any(-1)
+
+    def samples(self, index: Tensor) -> tuple[Tensor, Tensor]:
+        """The windows of the pixels with these numbers, and which of their samples count."""
+        assert self.guard is not None
+        shape, size = torch.Size(self.image.shape[:2]), self.size
+        places = np.unravel_index(index.numpy(force=True), shape)
+        rows, columns = (
+            _corners(slice(None), side, length)[own, None] + np.arange(side)
+            for own, side, length in zip(places, size, shape)
+        )
+        wide = double_dtype(result_dtype(self.image))
+        windows = load(self.image[rows[:, :, None], columns[:, None]], wide, index.device)
+        down, across = (
+            abs(x - own[:, None]) > side // 2
+            for x, own, side in zip((rows, columns), places, self.guard)
+        )
+        counted = torch.as_tensor(down[:, :, None] | across[:, None], device=index.device).flatten(
+            1
+        )
+        windows = windows.flatten(1, 2)
+        if self.settings.on_failure == "mask":
+            counted = counted & self._usable(windows)
+        return about_known(windows, self.request.location, shape, index), counted.double()
 
     def tile(self, down: slice, across: slice) -> tuple[Any, dict[str, Tensor]]:
         """The fit, and the fields of the result."""
@@ -207,5 +240,7 @@ def fit_windows(
     family = family.replace(**{key: fields.pop(key) for key in family.unknowns()})
     if n is None:
         own = "each window holds its own pixel. Pass fit_windows a guard."
-        fields["_recipe"] = fit._recipe._replace(objection=own if guard is None else "")
+        fields["_recipe"] = fit._recipe._replace(
+            samples=scan.samples, objection=own * (guard is None)
+        )
     return WindowFit(family=family, **fields)

@@ -31,4 +31,5 @@ def rounding_floor(problem: Problem, frame: Frame) -> Tensor:
     # A structure, or the filling of gaps, works on the scatter itself.
     if problem.structure.is_dense and samples.is_complete:
         amplified = samples.amplification(amplified)
+    amplified = amplified + problem.structure.amplification(frame)
     return (4 * torch.finfo(torch.float64).eps * (amplified + samples.p)).nan_to_num(0, 0)

@@ -72,7 +72,7 @@ class MatrixSamples(Samples):
         return self._total(self.weighted_blocks(weights))
 
     def powers(self, origin: Tensor | None) -> Iterable[Tensor]:
-        return (diagonal(x).mT.nan_to_num(0, 0, 0).clamp_min(0) for x in self.blocks())
+        return (diagonal(x).mT.clamp_min(0) for x in self.blocks())
 
     def squared_norms(self, frame: Frame) -> Tensor:
         return joined((real_entries(block).square().sum(-1) for block in self.blocks()), self.count)

@@ -128,7 +128,7 @@ class VectorSamples(Samples):
         return self.centroid(weights)
 
     def powers(self, origin: Tensor | None) -> Iterable[Tensor]:
-        squares = (x.nan_to_num(0, 0, 0).square() for x in self.centred(origin))
+        squares = (x.square() for x in self.centred(origin))
         return (x.unflatten(1, (self.p, self.c)).sum(2) * self.presence() for x in squares)
 
     def filled(self, frame: Frame) -> Filled:

@@ -61,6 +61,10 @@ class Structure:
         """Of the channels' log scales ``(B, p)``, the part that can be divided out."""
         return torch.zeros_like(logs)
 
+    def amplification(self, frame: Frame) -> Tensor | float:
+        """How much its own work amplifies rounding, beyond the scatter's condition."""
+        return 0.0
+
     def start(self, scatter: Tensor, rank: Any) -> Proposal:
         """An allowed scatter near a weighted sum."""
         return self.nearer(scatter, Frame(identity_like(scatter).expand_as(scatter)), rank)

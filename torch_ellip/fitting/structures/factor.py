@@ -78,6 +78,9 @@ class Factor(Ranked):
     def units(self, logs: Tensor) -> Tensor:
         return logs
 
+    def amplification(self, frame: Frame) -> Tensor | float:
+        return 0.0 if frame.latent is None else 8 * (-frame.latent).exp().sum(-1)
+
     def chosen_rank(self, scatter: Tensor, count: Tensor) -> Tensor:
         correlations, p, c = correlation(scatter), scatter.shape[-1], 1 + scatter.is_complex()
         logs = torch.zeros_like(diagonal(scatter))
