@@ -10,7 +10,7 @@ from pathlib import Path
 import torch
 from benchmarks.harness import measure
 
-GROUPS = ("fits", "geometry", "distributions", "layers", "models", "workflow")
+GROUPS = ("fits", "geometry", "distributions", "layers", "models", "workflow", "few_samples")
 HEADER = (
     "| what | ours, ms | fastest peer | ratio | target | difference | reads |\n"
     "| --- | --: | --- | --: | --: | --: | --: |"

@@ -10,6 +10,7 @@ import torch_ellip as te
 
 COUNTS = (30, 60, 120, 300)
 DEFAULT, JOINT, KNOWN = "compound, default", "Tyler, joint", "Tyler, location known"
+PUBLISHED = "compound, published (ε = 0)"
 ONE = torch.ones((), dtype=torch.float64)
 TEXTURES = {
     "Gamma(0.1)": Gamma(0.1 * ONE, 0.1 * ONE).sample,
@@ -23,7 +24,7 @@ ESTIMATORS = {
     "Tyler about the mean": lambda X: te.fit_elliptical(X, te.Tyler(), "mean", on_failure="mask"),
     JOINT: lambda X: te.fit_elliptical(X, te.Tyler()),
     KNOWN: lambda X: te.fit_elliptical(X, te.Tyler(), 0),
-    "compound, published (ε = 0)": lambda X: te.fit_compound_gaussian(X, 0),
+    PUBLISHED: lambda X: te.fit_compound_gaussian(X, 0),
     DEFAULT: te.fit_compound_gaussian,
 }
 
@@ -47,9 +48,9 @@ def random_shape(p, dtype):
     return te.manifolds.UnitDeterminant().random(p, p, dtype=dtype).data
 
 
-def relative(found):
-    """The default's errors over those of Tyler's joint estimator, at the worst count."""
-    return "{:.2f} / {:.2f}".format(*(found[DEFAULT] / found[JOINT]).amax(0))
+def relative(found, name):
+    """The errors over those of Tyler's joint estimator, at the worst count."""
+    return "{:.2f} / {:.2f}".format(*(found[name] / found[JOINT]).amax(0))
 
 
 def draw(output):
@@ -79,11 +80,12 @@ def tabulate():
         "complex, p = 3": random_shape(3, torch.complex128),
         "real, p = 3": random_shape(3, torch.float64),
     }
-    rows = [
-        [title, *(relative(errors(x, textures, 1000, (JOINT, DEFAULT))) for x in cases.values())]
-        for title, textures in TEXTURES.items()
-    ]
-    print_table(["textures", *cases], rows)
+    rows = []
+    for title, textures in TEXTURES.items():
+        found = [errors(x, textures, 1000, (JOINT, DEFAULT, PUBLISHED)) for x in cases.values()]
+        for name, label in (DEFAULT, "default"), (PUBLISHED, "ε = 0"):
+            rows.append([title, label, *(relative(x, name) for x in found)])
+    print_table(["textures", "estimator", *cases], rows)
 
 
 def main():

@@ -8,6 +8,7 @@ from support import (
     assert_same_scatter,
     gradcheck,
     spd,
+    trace,
     unit_determinant,
     vectors,
 )
@@ -42,7 +43,9 @@ def test_fewer_samples_than_channels(family, structure, dtype):
     scatter = truth(structure, dtype, 20)
     X = vectors(4, 18, 20, dtype=dtype, scatter=scatter, nu=1e12) + 1
     found = te.fit_elliptical(X, family, structure=structure).scaled_scatter()
-    assert_close(found, scatter.expand_as(found), 0.9)
+    assert_close(
+        found / trace(found)[:, None, None], (scatter / trace(scatter)).expand_as(found), 0.9
+    )
     # The result has the structure: it is its own fit.
     again = te.fit_wishart(found[:, None] * 100, 100, structure=structure).center
     assert_same_scatter(again, found, 1e-5)

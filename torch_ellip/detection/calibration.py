@@ -22,7 +22,6 @@ from ..fitting.samples import VectorSamples, block_size
 from ..fitting.settings import Settings
 from ..linalg.basics import add_identity, field_size, identity_like, shrink, trace
 from ..linalg.factor import cholesky, whitener
-from ..solver.loop import take
 from .statistics import Detector, Sample
 
 # With this many samples a channel, an M-estimate acts as a sample covariance of a few less.
@@ -51,7 +50,7 @@ class Clutter(NamedTuple):
 
     def on(self, rows: Tensor) -> Self:
         family = self.family.map(lambda x: x[rows] if isinstance(x, Tensor) else x)
-        return take(self, rows)._replace(family=family)
+        return self._replace(family=family, **{k: getattr(self, k)[rows] for k in self._fields[:5]})
 
     @property
     def is_equivariant(self) -> bool:
@@ -159,6 +158,8 @@ def _anchored(clutter: Clutter, steering: Tensor, detector: Detector, draws: int
     )
     roots, seen = (detector.odds(x).pow(1 / 3) for x in (simulated, held))
     roots, count = roots / roots.nanmean(-1, True), seen.isfinite().sum(-1, True)
+    # With few samples, any two held-out statistics share the angle between their samples.
+    count = count / (1 + (steering.shape[-1] / count).square().clamp_max(1))
     shapes = (count / (roots - 1).square().nanmean(-1, True)).nan_to_num(1).clamp(1, 1e6)
     errors = standard_gamma(shapes, roots.shape) / shapes
     return (roots * seen.nanmean(-1, True) / errors).pow(3)

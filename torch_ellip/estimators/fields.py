@@ -9,6 +9,7 @@ from ..fitting.batch import Batch
 from ..fitting.failures import status_of
 from ..fitting.solution import Solution, unknown_names
 from ..fitting.structures.low_rank import Ranked
+from ..linalg.basics import scaled
 from .any_rank import outer
 from .median import shared_median
 from .recipe import Recipe
@@ -36,7 +37,7 @@ class Fields(NamedTuple):
     def scatter(self, standard: Tensor) -> Tensor:
         """In the data's units."""
         if (units := self.batch.rows.units) is not None:
-            standard = standard * outer(units)
+            standard = scaled(standard, outer(units))
         return self.shaped(standard.to(self.batch.dtype))
 
     def estimated(self, name: str) -> Tensor:
@@ -68,7 +69,7 @@ class Fields(NamedTuple):
         """Those of an ``EllipticalFit``."""
         batch, (scatter, weights, location, *_), median = self.batch, self.solution.values, None
         assert location is not None
-        location = location if batch.rows.units is None else location * batch.rows.units
+        location = location if batch.rows.units is None else scaled(location, batch.rows.units)
         if batch.ranks.size > 1 and not batch.family.fixes_scale:
             median = self.real(shared_median(weights, batch.rows.sample_weight, batch.ranks))
         return self.common() | {

@@ -27,6 +27,7 @@ from ..linalg.basics import (
     hermitian,
     identity_like,
     real_view,
+    scaled,
     shrink,
     trace,
 )
@@ -182,8 +183,8 @@ def reweighted_fit(batch: Batch, is_final: bool = True) -> tuple[Batch, Solution
     lost = Values(*pilot.values[:3], (blank,) * len(batch.family.unknowns()))
     values, amount = merged((lost, blank.unsqueeze(-1)), index, parts, batch.home)
     units: Any = batch.rows.units
-    scatter = (values.scatter * outer(units)).to(batch.dtype)
-    values = values._replace(scatter=scatter, location=values.location * units)
+    scatter = scaled(values.scatter, outer(units)).to(batch.dtype)
+    values = values._replace(scatter=scatter, location=scaled(values.location, units))
     return given.with_rows(shrinkage=amount), pilot._replace(values=values)
 
 

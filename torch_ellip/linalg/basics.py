@@ -159,6 +159,12 @@ def largest_entry(x: Tensor) -> Tensor:
     return sizes.amax((-2, -1))
 
 
+def scaled(x: Tensor, factor: Tensor) -> Tensor:
+    """x·factor, where a NaN in x does not reach the factor's gradient."""
+    gaps = x.isnan()
+    return (x.masked_fill(gaps, 0) * factor).masked_fill(gaps, torch.nan)
+
+
 def safe_sqrt(x: Tensor) -> Tensor:
     """The square root, with gradient 0 at 0, as a norm needs."""
     if not x.requires_grad:

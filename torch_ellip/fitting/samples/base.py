@@ -10,6 +10,7 @@ from torch import Tensor
 
 from ..._arrays import Array, double_dtype, load, result_dtype, stored_dtype
 from ...families.base import SMALLEST_FORM
+from ...linalg.basics import scaled
 from ...solver.collective import Ranks
 
 # Reals per block: a few megabytes of cache on a CPU, a gigabyte on a GPU.
@@ -182,7 +183,8 @@ class Samples(Population):
     def standardized(cls, values: Tensor, units: Tensor) -> Tensor:
         """Samples ``(B, K, ...)`` over their channels' units ``(B, p)``."""
         inverse = units.reciprocal().unsqueeze(1)
-        return values * (inverse if cls.event_dims == 1 else inverse[..., None] * inverse[:, None])
+        factor = inverse if cls.event_dims == 1 else inverse[..., None] * inverse[:, None]
+        return scaled(values, factor) if factor.requires_grad else values * factor
 
     def blocks(self) -> Iterable[Tensor]:
         return self._pieces if self.resident else map(self._read, self._pieces, self.spans)

@@ -51,12 +51,6 @@ class GappedVectors(VectorSamples):
         )
         return real_view(torch.where(self.missing, sums / mass.clamp_min(1e-300), rows)).mT
 
-    @classmethod
-    def standardized(cls, values: Tensor, units: Tensor) -> Tensor:
-        """A gap's NaN must not reach the gradient of the units."""
-        gaps = values.isnan()
-        return super().standardized(values.masked_fill(gaps, 0), units).masked_fill(gaps, torch.nan)
-
     def presence(self) -> Tensor:
         return ~self.missing.mT
 
