@@ -110,7 +110,7 @@ def rows(device):
     yield Row(
         "omnibus_test, 5000 × 20 × 3 complex128",
         lambda: te.diagnostics.omnibus_test(S, 9).statistic,
-        {"batched NumPy, with no date of change": partial(numpy_omnibus, S.cpu().numpy(), 9)},
+        {"floor: NumPy, with no date of change": partial(numpy_omnibus, S.cpu().numpy(), 9)},
         2,
         agree=1e-9,
     )

@@ -20,6 +20,7 @@ from ..linalg.basics import (
     trace,
 )
 from ..linalg.factor import cholesky, whitener
+from ..linalg.fusion import fused
 
 
 class ChangeResult(NamedTuple):
@@ -30,56 +31,57 @@ class ChangeResult(NamedTuple):
     change: Tensor
 
 
-class _Law(NamedTuple):
-    """A Wishart matrix of ``blocks`` independent blocks of ``size`` channels."""
+def _logdet_cumulants(n: Tensor, p: int, c: int) -> Tensor:
+    """``(..., 3)``: those of −c·n·log det(S/n), for S a sum of n outer products; 0 for n = 0."""
+    half = c * n.masked_fill(n == 0, p) / 2
+    shifted = half.unsqueeze(-1) - c / 2 * torch.arange(p, dtype=n.dtype, device=n.device)
+    # The limits for a large n cancel in every use, so they are left out.
+    limits = enumerate((half.log(), 1 / half, -(half**-2)))
+    found = [(-c * n) ** (k + 1) * (shifted.polygamma(k).sum(-1) - p * x) for k, x in limits]
+    return torch.stack(found, -1)
 
-    size: int
-    blocks: Tensor
-    c: int
 
-    def cumulants(self, n: Tensor, order: int) -> Tensor:
-        """Of −c·n·log det(S/n), for S a sum of n outer products; 0 for n = 0."""
-        half = self.c * n.masked_fill(n == 0, self.size) / 2
-        shifts = self.c / 2 * torch.arange(self.size, dtype=n.dtype, device=n.device)
-        terms = (half.unsqueeze(-1) - shifts).polygamma(order - 1).sum(-1)
-        # The limits for a large n cancel in every use, so they are left out here.
-        terms = terms - self.size * (half.log(), 1 / half, -(half**-2))[order - 1]
-        return (-self.c * n) ** order * terms * self.blocks
+@fused(2)
+def _logdets(x: Tensor, textured: bool) -> Tensor:
+    """Of the shapes alone, if they are ``textured``."""
+    found, p = factor_logdet(cholesky(x)), x.shape[-1]
+    return found - p * (trace(x) / p).log() if textured else found
 
 
 class _Series(NamedTuple):
-    """Whitened sample covariances, their degrees of freedom, and which are diagonal."""
+    """Sums of outer products, their degrees of freedom, and which series are diagonal."""
 
-    matrices: Tensor
+    sums: Tensor
     counts: Tensor
     is_diagonal: Tensor
     textured: bool
 
-    def cumulants(self, n: Tensor, order: int) -> Tensor:
-        p, c, one = self.matrices.shape[-1], field_size(self.matrices), n.new_ones(())
-        found = _Law(p, one, c).cumulants(n, order)
-        found = torch.where(self.is_diagonal, _Law(1, p * one, c).cumulants(n, order), found)
-        return found - _Law(1, one, c).cumulants(n * p, order) if self.textured else found
-
-    def cost(self, means: Tensor, n: Tensor) -> Tensor:
-        """−2 log likelihood, up to a constant, of n samples about their own covariance."""
-        p, logdets = means.shape[-1], factor_logdet(cholesky(means))
+    def cumulants(self, counts: Tensor) -> Tensor:
+        # Polygamma functions are slow, and few of the counts differ.
+        n, places = counts.unique(return_inverse=True)
+        p, c = self.sums.shape[-1], field_size(self.sums)
+        table = torch.cat([_logdet_cumulants(n, p, c), p * _logdet_cumulants(n, 1, c)])
         if self.textured:
-            logdets = logdets - p * (trace(means) / p).log()
-        return (field_size(means) * n * logdets).masked_fill(n == 0, 0)
+            table = table - _logdet_cumulants(n * p, 1, c).repeat(2, 1)
+        return table[places + len(n) * self.is_diagonal]
+
+    def cost(self, sums: Tensor, n: Tensor) -> Tensor:
+        """−2 log likelihood, up to a constant, of n samples about their own covariance."""
+        logdets = _logdets(sums, self.textured)
+        logdets = logdets if self.textured else logdets - sums.shape[-1] * n.log()
+        return (field_size(sums) * n * logdets).masked_fill(n == 0, 0)
 
     def likeliest_change(self) -> Tensor:
         """Each split's likelihood ratio is taken over its mean, which is larger near the ends."""
-        sums, total = self.matrices * self.counts[..., None, None], self.counts.sum(-1, True)
-        before = self.counts.cumsum(-1) - self.counts
-        after = self.counts.flip(-1).cumsum(-1).flip(-1)
-        earlier = torch.nn.functional.pad(sums, (0, 0, 0, 0, 1, -1)).cumsum(-3)
-        gains = self.cost(sums.sum(-3, True) / total[..., None, None], total)
-        for part, n in (earlier, before), (sums.flip(-3).cumsum(-3).flip(-3), after):
-            gains = gains - self.cost(part / n[..., None, None], n)
-        usual = self.cumulants(before, 1) + self.cumulants(after, 1) - self.cumulants(total, 1)
-        possible = (self.counts > 0) & (before > 0)
-        best = (gains / usual).nan_to_num(0).masked_fill(~possible, -torch.inf).argmax(-1)
+        earlier, before = self.sums.cumsum(-3), self.counts.cumsum(-1)
+        later, after = self.sums.flip(-3).cumsum(-3), self.counts.flip(-1).cumsum(-1)
+        first, last = (
+            torch.stack([self.cost(x, n), self.cumulants(n)[..., 0]])
+            for x, n in ((earlier, before), (later, after))
+        )
+        losses, usual = first.roll(1, -1) + last.flip(-1) - first[..., -1:]
+        possible = (self.counts > 0) & (before > self.counts)
+        best = (losses / usual).nan_to_num(0).masked_fill(~possible, torch.inf).argmin(-1)
         return best.masked_fill(~possible.any(-1), -1)
 
 
@@ -125,34 +127,35 @@ def omnibus_test(
     given = S.real.new_ones(S.shape[-3]) if sample_weight is None else sample_weight
     weights = as_weights(given, "sample_weight", S.shape[-3], S.device)
     n = as_companion(above(n, 0, "n", "positive"), "n", torch.float64, S.device)
-    batch = broadcast_shapes(S=S.shape[:-3], sample_weight=weights.shape[:-1], n=n.shape)
-    weights = (weights / weights.amax(-1, True).clamp_min(1e-300)).expand(*batch, -1)
+    broadcast_shapes(S=S.shape[:-3], sample_weight=weights.shape[:-1], n=n.shape)
+    weights = weights / weights.amax(-1, True).clamp_min(1e-300)
+    absent = weights == 0
     # A series with no dates has nothing to fit, and must not fail.
-    absent, empty = weights == 0, (weights == 0).all(-1, True)
-    S = torch.where(absent[..., None, None], identity_like(S), S)
-    request = request._replace(data=S, sample_weight=weights + empty)
+    empty, given = absent.all(-1, True), None if sample_weight is None else weights
+    if absent.any():
+        S, given = torch.where(absent[..., None, None], identity_like(S), S), weights + empty
+    request = request._replace(data=S, sample_weight=given)
     common = wishart_fit(request, Settings(on_failure=on_failure))
 
-    is_diagonal = (S.count_nonzero((-2, -1)) == diagonal(S).count_nonzero(-1)).all(-1, True)
-    wide = double_dtype(S.dtype)
-    whitened = hermitian_congruence(whitener(common.center.to(wide)).unsqueeze(-3), S.to(wide))
+    is_diagonal = S[..., 0, -1].eq(0).all(-1, True)
+    if is_diagonal.any():
+        is_diagonal = (S.count_nonzero((-2, -1)) == diagonal(S).count_nonzero(-1)).all(-1, True)
+    sums = S.to(double_dtype(S.dtype))
     if family.directional:
-        whitened = whitened / trace(whitened)[..., None, None]
-    series = _Series(whitened, n.unsqueeze(-1) * weights, is_diagonal, family.directional)
-    total, costs = series.counts.sum(-1, True), series.cost(whitened, series.counts)
-    few = ~absent & ~is_diagonal & (series.counts <= S.shape[-1] - 1)
-    singular = few | ~costs.isfinite()
+        sums = hermitian_congruence(whitener(common.center.to(sums.dtype)).unsqueeze(-3), sums)
+        sums = sums / trace(sums)[..., None, None]
+    counts = n.unsqueeze(-1) * weights
+    sums = sums * counts[..., None, None]
+    series, total = _Series(sums, counts, is_diagonal, family.directional), counts.sum(-1, True)
+    costs = series.cost(sums, counts)
+    singular = ~costs.isfinite() | (~absent & ~is_diagonal & (counts <= S.shape[-1] - 1))
     if on_failure == "raise" and singular.any():
         raise InputError(
             f"{first('S', singular)} is singular, or its n is not above p − 1. Average more looks, "
             'give it a sample_weight of 0, or pass on_failure="mask".'
         )
-    mean = (whitened * series.counts[..., None, None]).sum(-3, True) / total[..., None, None]
-    statistic = (series.cost(mean, total) - costs.sum(-1, True)).squeeze(-1).clamp_min(0)
-    cumulants = (
-        series.cumulants(series.counts, k).sum(-1) - series.cumulants(total, k).squeeze(-1)
-        for k in (1, 2, 3)
-    )
+    statistic = (series.cost(sums.sum(-3, True), total)[..., 0] - costs.sum(-1)).clamp_min(0)
+    cumulants = (series.cumulants(counts).sum(-2) - series.cumulants(total)[..., 0, :]).unbind(-1)
     lost = singular.any(-1) | ~common.converged
     return ChangeResult(
         statistic.masked_fill(lost, torch.nan),

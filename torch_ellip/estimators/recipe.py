@@ -40,7 +40,7 @@ class Fitted(NamedTuple):
         weights = None if weights is None else weights.detach()
         return cls(data, last, batch.shape, weights, batch.request.location)
 
-    def __call__(self, index: Tensor) -> tuple[Tensor, Tensor | None]:
+    def at(self, index: Tensor) -> tuple[Tensor, Tensor | None]:
         dtype = double_dtype(stored_dtype(self.data))
         samples, last = (
             load(next(split_batch(x, self.shape, 2, len(index), index)), dtype, index.device)
@@ -72,7 +72,7 @@ class Recipe(NamedTuple):
         if not request.kind.is_complete:
             objection = "it had gaps. Fit complete samples."
         elif batch.rows.shrinkage is not None or not request.structure.is_dense:
-            samples = Fitted.of(batch)
+            samples = Fitted.of(batch).at
             if batch.ranks.size > 1:
                 objection = "its samples lie on several ranks. Fit them on one."
         return cls(
