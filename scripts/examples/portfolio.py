@@ -26,7 +26,7 @@ ESTIMATORS = {
     "OAS": peer(OAS),
     '"auto"': ours(shrinkage="auto"),
     '"nonlinear"': ours(shrinkage="nonlinear"),
-    "Factor()": ours(structure=te.structures.Factor()),
+    "Factor(5)": ours(structure=te.structures.Factor(5)),
 }
 
 
