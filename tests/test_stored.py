@@ -13,6 +13,7 @@ from support import C64, F32, ROOT, array, assert_close, matrices, vectors
 
 import torch_ellip as te
 from torch_ellip import nn, sklearn
+from torch_ellip.structures import Factor, Kronecker, LowRank, Persymmetric, Toeplitz
 
 FORMATS = sorted((ROOT / "tests" / "stored").glob("format*"))
 pytestmark = [
@@ -37,6 +38,11 @@ def spdnet(dtype):
     return torch.nn.Sequential(nn.Covariance(), nn.SPDNet([4, 3, 2], 3, dtype=dtype))
 
 
+def with_domains():
+    return nn.SPDNet([4, 3], 2, dispersion=True)
+
+
+STRUCTURES = Toeplitz(), Persymmetric(), Kronecker(1, 3), LowRank(1)
 NETWORKS = {
     f"{build.__name__}_{field}": (build, dtype)
     for build in (spdnet, with_head)
@@ -66,6 +72,18 @@ def write(folder):
         (sklearn.Covariances(te.StudentT(4), shrinkage=0.1), "transform", X.T[None]),
         *((sklearn.EllipticalCovariance(f).fit(X), "score", X) for f in TABLE_FAMILIES),
     ]
+    estimators += [
+        (sklearn.CovarianceClassifier().fit(S, ["a", "b"] * 10), "predict_proba", S),
+        (sklearn.TangentSpace().fit(S), "transform", S),
+        (sklearn.Recenter(half_life=50).partial_fit(S), "transform", S),
+        (sklearn.ArtefactDetector().partial_fit(S), "decision_function", S),
+        (sklearn.EllipticalCovariance("student", structure=Factor(1)).fit(X), "mahalanobis", X),
+        *((sklearn.Covariances(structure=x), "transform", X.T[None]) for x in STRUCTURES),
+    ]
+    model, x, domains = with_domains(), matrices(20, 4, dtype=F32), torch.arange(20) % 2
+    model(x, domains)
+    stored = {"state": model.state_dict(), "input": (x, domains)}
+    torch.save(stored | {"output": model.eval()(x, domains).detach()}, folder / "domains.pt")
     stored = [(model, name, x, getattr(model, name)(x)) for model, name, x in estimators]
     (folder / "estimators.pkl").write_bytes(pickle.dumps(stored, protocol=5))
 
@@ -88,6 +106,13 @@ def test_estimators(folder):
     for model, method, x, expected in pickle.loads((folder / "estimators.pkl").read_bytes()):
         assert_close(getattr(model, method)(x), expected, 1e-6)
         assert model.get_params(deep=False).keys() == type(model)().get_params(deep=False).keys()
+
+
+@pytest.mark.parametrize("folder", FORMATS[2:], ids=lambda path: path.name)
+def test_domains(folder):
+    model, stored = with_domains(), torch.load(folder / "domains.pt")
+    model.load_state_dict(stored["state"])
+    assert_close(model.eval()(*stored["input"]), stored["output"], 1e-4)
 
 
 def test_a_layer_pickled_whole_in_format_1_gains_the_later_buffers():

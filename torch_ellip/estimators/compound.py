@@ -1,7 +1,7 @@
 """Joint estimation of location, textures and scatter."""
 
 from math import inf, nan
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -16,6 +16,7 @@ from ..fitting.batch import Batch, Request, as_batch
 from ..fitting.engine import eager, fit
 from ..fitting.failures import is_lost
 from ..fitting.samples import VectorSamples
+from ..fitting.samples.base import Population
 from ..fitting.settings import Settings
 from ..fitting.solution import Solution
 from ..fitting.structures import Dense, Structure
@@ -32,6 +33,8 @@ from .shrinkage import with_choices
 # Without regularization the likelihood has no minimum, so ε stays this far below the nearest
 # samples: too small to move a stationary point, and enough to keep a collapse finite.
 _LEAST_FLOOR = {"auto": 1e-40, "cg": 1e-10, "adam": 1e-10}
+# ε is chosen again, at most this often, where the nearest form has fallen by this factor.
+_REFINEMENTS, _CLOSER = 3, 3.0
 
 
 def _pilot(batch: Batch, tracked: bool) -> Solution:
@@ -66,6 +69,34 @@ def _least_form(batch: Batch, forms: Tensor) -> Tensor:
     forms = forms if weights is None else forms.masked_fill(weights == 0, torch.inf)
     padded = torch.nn.functional.pad(forms, (0, 1), value=torch.inf)
     return batch.ranks.min(padded.amin(-1, keepdim=True))
+
+
+@torch.no_grad()
+def _nearest(batch: Batch, solution: Solution) -> Tensor:
+    forms, weights = solution.values.forms, batch.rows.sample_weight
+    assert forms is not None
+    share = 1.0 if weights is None else weights
+    return nearest_form(Population(forms.shape, batch.c, share, forms.device, batch.ranks), forms)
+
+
+def _refined(batch: Batch, pilot: Solution, solution: Solution) -> tuple[Batch, Solution]:
+    """With spiky textures a better location shows still nearer samples, and so a smaller ε."""
+    for _ in range(_REFINEMENTS):
+        if not (closer := _CLOSER * _nearest(batch, solution) < _nearest(batch, pilot)).any():
+            break
+        (floor,), found = batch.rows.parameters, solution.values
+        assert isinstance(floor, Tensor) and found.whitener is not None
+        assert found.location is not None
+        floor = _floor(batch, solution, None).where(closer, floor)
+        origin = real_view(found.location.detach()).unsqueeze(-1)
+        batch = batch.with_family(Textured(floor)).with_rows(
+            whitener=found.whitener.detach(), origin=origin, verdicts=solution.verdicts
+        )
+        # The history stays that of the first fit.
+        again, pilot = fit(batch), solution
+        solution = choose(closer[:, 0], again._replace(history=None), pilot)
+        solution = solution._replace(history=pilot.history)
+    return batch, solution
 
 
 def _from_held_out_weights(batch: Batch) -> CompoundGaussianFit:
@@ -112,6 +143,9 @@ def compound_fit(request: Request, regularization: Any, settings: Settings) -> C
         verdicts=pilot.verdicts,
     )
     solution = fit(batch)
+    if given is None:
+        batch, solution = _refined(batch, pilot, solution)
+        floor = cast(Tensor, batch.rows.parameters[0])
     fields, forms, limits = Fields(batch, solution), solution.values.forms, torch.finfo(batch.dtype)
     assert forms is not None
     used = floor / batch.c if given is None else torch.zeros_like(floor) + given
