@@ -1,6 +1,7 @@
 """Every test is seeded, and runs on CUDA too where there is one."""
 
 import contextlib
+import gc
 import os
 
 import pytest
@@ -14,6 +15,11 @@ DEVICES = ["cpu", "cuda"] if torch.cuda.is_available() else ["cpu"]
 if "PYTEST_XDIST_WORKER" in os.environ:
     # Each worker has a core. The tests of threading set their own count.
     torch.set_num_threads(1)
+
+
+def pytest_collection_finish():
+    # The collector would otherwise walk torch, and thousands of tests, again and again.
+    gc.freeze()
 
 
 @pytest.fixture(autouse=True, params=DEVICES)

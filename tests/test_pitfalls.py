@@ -121,14 +121,16 @@ def test_dependent_channels(mixing, rank, dtype):
     for name in ("fit_wishart", "Gaussian", "cg", "adam", "unknowns"):
         with pytest.raises(te.InputError, match=f"rank {rank} of 8.*Drop"):
             CENTRES[name](S)
-    for entry in SCATTERS.values():
+    for name in SCATTERS.keys() - {"EllipticalCovariance"}:
         with pytest.raises(te.InputError, match=f"rank {rank} of 8.*Drop"):
-            entry(signals[0].T)
+            SCATTERS[name](signals[0].T)
 
     kept = sklearn.WishartDiscriminantAnalysis().fit(S, labels(S)).channels_.tolist()
     assert len(kept) == rank
     for name in ("discriminant", "mixture"):
         assert_close(DECISIONS[name](S), DECISIONS[name](S[:, kept][:, :, kept]), 1e-6)
+    table = SCATTERS["EllipticalCovariance"]
+    assert_close(table(signals[0].T)[kept][:, kept], table(signals[0, kept].T), 1e-4)
     for name in ("Covariances", "compound"):
         found = SIGNALS[name](signals)[:, kept][:, :, kept]
         assert_close(found, SIGNALS[name](signals[:, kept]), 1e-4)

@@ -170,8 +170,8 @@ def test_elementary_functions_over_the_whole_range(dtype):
     with all_in_kernels():
         found = elementary(x)
     expected = list(elementary.__wrapped__(x))
-    # torch would round the exponent to single precision.
-    expected[3] = (x.double().abs() ** 0.3).to(dtype)
+    # A kernel holds the exponent in the data's precision.
+    expected[3] = (x.double().abs() ** float(x.new_tensor(0.3))).to(dtype)
     for k, (ours, theirs) in enumerate(zip(found, expected)):
         # A power goes through its logarithm.
         allowed = limits.eps * (300 if k == 3 and dtype == F64 else 2)

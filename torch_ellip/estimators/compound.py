@@ -82,7 +82,8 @@ def _nearest(batch: Batch, solution: Solution) -> Tensor:
 def _refined(batch: Batch, pilot: Solution, solution: Solution) -> tuple[Batch, Solution]:
     """With spiky textures a better location shows still nearer samples, and so a smaller ε."""
     for _ in range(_REFINEMENTS):
-        if not (closer := _CLOSER * _nearest(batch, solution) < _nearest(batch, pilot)).any():
+        closer = _CLOSER * _nearest(batch, solution) < _nearest(batch, pilot)
+        if not (closer := closer & (solution.verdicts == 0).unsqueeze(-1)).any():
             break
         (floor,), found = batch.rows.parameters, solution.values
         assert isinstance(floor, Tensor) and found.whitener is not None

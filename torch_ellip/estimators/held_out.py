@@ -111,7 +111,7 @@ def _reweighted(
     origin = real_view(pilot.location).unsqueeze(-1) if problem.free_location else None
     samples, unseen, missing = problem.samples.filled(Frame(pilot.whitener, origin))
     problem = problem._replace(samples=samples)
-    count = (count - int(located) + 0 * pilot.forms[:, :1]).clamp_min(1)
+    count = (count - int(located) + pilot.forms.new_zeros(samples.size, 1)).clamp_min(1)
     # What the gaps hide, relative to what is seen, stays as in the pilot.
     unseen = (
         unseen

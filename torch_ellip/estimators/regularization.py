@@ -6,7 +6,7 @@ It uses only those forms, so the fit stays affine equivariant.
 import torch
 from torch import Tensor
 
-from ..fitting.samples import Samples
+from ..fitting.samples.base import Population
 
 _CANDIDATES = 12
 # The largest candidate is this far, in log q, above the geometric mean: nearly Gaussian weights.
@@ -15,7 +15,7 @@ _HEADROOM = 2.0
 _SHARPNESS = 60.0
 
 
-def nearest_form(samples: Samples, forms: Tensor) -> Tensor:
+def nearest_form(samples: Population, forms: Tensor) -> Tensor:
     """The second smallest distinct form: the smallest may be 0, and repeats count once."""
     fixed = forms.detach()
     least = samples.least(fixed)
@@ -25,7 +25,7 @@ def nearest_form(samples: Samples, forms: Tensor) -> Tensor:
     return samples.mean(chosen * forms) / samples.mean(chosen)
 
 
-def chosen_floor(samples: Samples, forms: Tensor) -> Tensor:
+def chosen_floor(samples: Population, forms: Tensor) -> Tensor:
     """The c·ε for which the location and the shape have the least estimated variance."""
     d = samples.c * samples.p
     nearest = nearest_form(samples, forms)
