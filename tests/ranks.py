@@ -7,6 +7,8 @@ import pytest
 import torch
 import torch.distributed as dist
 from support import C128, F32, F64, STUDENT, CustomStudent, assert_close, matrices, vectors
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
 from torch.nn.functional import cross_entropy
 from torch.nn.parallel import DistributedDataParallel
 
@@ -160,6 +162,31 @@ def domains_are_joined_over_ranks(group):
         apart(shard(x, 10, 0), shard(domains, 10, 0)).sum().backward()
 
 
+def a_step_takes_few_collectives_and_no_pickles(group):
+    model, x, calls = te.nn.SPDNet([4, 3], 2, process_group=group), matrices(9, 4, dtype=F32), []
+    reduce = dist.all_reduce
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(dist, "all_reduce", lambda *a: (calls.append(1), reduce(*a)))
+        patch.delattr(dist, "all_gather_object")
+        model(x, torch.arange(9) % 2).sum().backward()
+    assert len(calls) <= 6
+
+
+def sharded_parameters_train_and_load():
+    x, mesh = matrices(8, 4, dtype=F32), init_device_mesh("cpu", (2,))
+    for make in (
+        lambda: te.nn.SPDNet([4, 3], 2, dispersion=True),
+        lambda: te.nn.WishartDiscriminant(4, 2),
+    ):
+        plain, sharded, fresh = make(), make(), fully_shard(make(), mesh=mesh)
+        sharded.load_state_dict(plain.state_dict())
+        for model in (plain, fully_shard(sharded, mesh=mesh)):
+            model(x).square().sum().backward()
+            torch.optim.SGD(model.parameters(), 0.01).step()
+        fresh.load_state_dict(sharded.state_dict())
+        assert_close(fresh.eval()(x), plain.eval()(x), 1e-4)
+
+
 if __name__ == "__main__":
     dist.init_process_group("gloo", timeout=datetime.timedelta(seconds=60))
     torch.manual_seed(0)
@@ -171,6 +198,8 @@ if __name__ == "__main__":
     faults_raise_everywhere(dist.group.WORLD)
     replicas_follow_one_process(dist.group.WORLD)
     domains_are_joined_over_ranks(dist.group.WORLD)
+    a_step_takes_few_collectives_and_no_pickles(dist.group.WORLD)
+    sharded_parameters_train_and_load()
     # gloo aborts at exit if a DistributedDataParallel still holds its group.
     gc.collect()
     dist.barrier()

@@ -20,7 +20,7 @@ pytestmark = pytest.mark.host
 
 LAYERS = [
     {"errors", "kernels"},
-    {"_arrays", "_geoopt"},
+    {"_arrays", "_geoopt", "_precision"},
     {"families", "linalg"},
     {"solver"},
     {"manifolds"},

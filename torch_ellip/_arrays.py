@@ -1,6 +1,5 @@
 """The one place where arrays, as people hold them, become tensors."""
 
-import contextlib
 import math
 import os
 from collections.abc import Iterator
@@ -82,7 +81,11 @@ def load(array: Array, dtype: torch.dtype, device: torch.device) -> Tensor:
     if isinstance(array, Tensor):
         moved = array.to(device).to(dtype, memory_format=torch.contiguous_format)
         return _savable(moved.resolve_conj().resolve_neg().contiguous())
-    return torch.from_numpy(np.array(array, dtype=NUMPY_DTYPES[dtype], order="C")).to(device)
+    # What is widened after it is sent takes less time to send.
+    sent = dtype if device.type == "cpu" else stored_dtype(array)
+    return (
+        torch.from_numpy(np.array(array, dtype=NUMPY_DTYPES[sent], order="C")).to(device).to(dtype)
+    )
 
 
 def as_numpy(x: Any) -> Any:
@@ -201,11 +204,12 @@ def require_memory(size: float, device: torch.device, purpose: str, remedy: str)
         )
 
 
-def without_autocast(device: torch.device) -> contextlib.AbstractContextManager[Any]:
-    """Half precision keeps too few digits for a positive definite matrix."""
-    if device.type in ("cpu", "cuda") and torch.is_autocast_enabled(device.type):
-        return torch.autocast(device.type, enabled=False)
-    return contextlib.nullcontext()
+def free_bytes(device: torch.device) -> float:
+    """What a GPU can still give, with what torch holds in reserve."""
+    if device.type != "cuda":
+        return math.inf
+    reserve = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+    return torch.cuda.mem_get_info(device)[0] + reserve
 
 
 def split_batch(

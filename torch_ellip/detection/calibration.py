@@ -2,7 +2,6 @@
 
 import functools
 import math
-from collections.abc import Callable
 from typing import Any, NamedTuple, Self
 
 import numpy as np
@@ -18,9 +17,10 @@ from ..estimators.results import EllipticalFit
 from ..families import DensityGenerator, Family, StudentT
 from ..families.law import standard_gamma
 from ..fitting.batch import Request
-from ..fitting.samples import VectorSamples, block_size
+from ..fitting.samples import VectorSamples
 from ..fitting.settings import Settings
 from ..linalg.basics import add_identity, field_size, identity_like, shrink, trace
+from ..linalg.eigen import eigvalsh
 from ..linalg.factor import cholesky, whitener
 from .statistics import Detector, Sample
 
@@ -28,11 +28,15 @@ from .statistics import Detector, Sample
 _MANY = 20
 # More samples a channel than this barely change a law, so they are not simulated.
 _MOST = 50
+# The numbers that a simulation holds at once.
+_REALS = 2**22
 _CELLS_TO_A_FIT, _FOLDS = 256, 16
 # A null law that all the problems share is worth this many times the draws.
 _SHARED_DRAWS = 48
 _LOG_ODDS = np.linspace(-20, 40, 3001)
 _TOLERANCE = 1e-3
+# Draws are made here, so that every device gives the same p-values.
+_CPU = torch.device("cpu")
 
 
 class Clutter(NamedTuple):
@@ -71,7 +75,7 @@ class Clutter(NamedTuple):
         if self.recipe.shrinkage is not None or not self.shrinkage.any():
             return self.scatter
         plain = shrink(self.scatter, -self.shrinkage / (1 - self.shrinkage).clamp_min(1e-3))
-        values, p = torch.linalg.eigvalsh(plain), plain.shape[-1]
+        values, p = eigvalsh(plain).sort(-1).values, plain.shape[-1]
         # Too few samples leave a null space, whose power is about that of the weakest direction.
         seen = values > 1e-5 * values[:, -1:]
         weakest = values.masked_fill(~seen, torch.inf).amin(-1)
@@ -81,12 +85,12 @@ class Clutter(NamedTuple):
     def draw(self, sets: int, count: int) -> Tensor:
         """``(sets, B, count, p)``."""
         (size, p), c = self.scatter.shape[:2], field_size(self.scatter)
-        place: Any = {"dtype": self.scatter.dtype, "device": self.scatter.device}
-        noise = torch.randn(sets, count, size, p, **place)
+        noise = torch.randn(sets, count, size, p, dtype=self.scatter.dtype, device=_CPU)
         if (law := self.law()) is not None:
-            d = self.samples.new_full((size,), c * p)
-            radii = law.in_double(d.device).law(d).rsample(torch.Size((sets, count, size))) / c
+            d = noise.real.new_full((size,), c * p)
+            radii = law.in_double(_CPU).law(d).rsample(torch.Size((sets, count, size))) / c
             noise = noise * (radii.sqrt() / torch.linalg.vector_norm(noise, dim=-1)).unsqueeze(-1)
+        noise = noise.to(self.scatter.device)
         return noise.transpose(1, 2) @ cholesky(self.truth()).mT
 
     def refitted(self, samples: Tensor, weights: Tensor | None) -> EllipticalFit:
@@ -122,7 +126,7 @@ def _simulated(clutter: Clutter, steering: Tensor, detector: Detector, draws: in
     sets = max(1, draws // _CELLS_TO_A_FIT)
     count, parts = int(clutter.samples.max().round()), []
     reals = len(steering) * (count + _CELLS_TO_A_FIT) * steering.shape[-1]
-    length = max(1, 8 * block_size(steering.device) // reals)
+    length = max(1, _REALS // reals)
     present = torch.arange(count, device=steering.device) < clutter.samples.round().unsqueeze(-1)
     for start in range(0, sets, length):
         drawn = clutter.draw(min(length, sets - start), count + _CELLS_TO_A_FIT)
@@ -161,7 +165,7 @@ def _anchored(clutter: Clutter, steering: Tensor, detector: Detector, draws: int
     # With few samples, any two held-out statistics share the angle between their samples.
     count = count / (1 + (steering.shape[-1] / count).square().clamp_max(1))
     shapes = (count / (roots - 1).square().nanmean(-1, True)).nan_to_num(1).clamp(1, 1e6)
-    errors = standard_gamma(shapes, roots.shape) / shapes
+    errors = standard_gamma(shapes.cpu(), roots.shape).to(shapes.device) / shapes
     return (roots * seen.nanmean(-1, True) / errors).pow(3)
 
 
@@ -222,17 +226,6 @@ def _kinds(clutter: Clutter) -> tuple[Clutter, Tensor]:
     return clutter, keys.unique(dim=0, return_inverse=True)[1]
 
 
-def _seeded[Result](device: torch.device, call: Callable[[], Result]) -> Result:
-    """Draws come from the global generator, which must stay as the caller left it."""
-    with torch.random.fork_rng([] if device.type == "cpu" else [device], device_type=device.type):
-        seeded = torch.Generator(device).manual_seed(1).get_state()
-        if device.type == "cpu":
-            torch.set_rng_state(seeded)
-        else:
-            torch.get_device_module(device).set_rng_state(seeded, device)
-        return call()
-
-
 def p_values(
     clutter: Clutter, steering: Tensor, observed: Tensor, detector: Detector, draws: int
 ) -> Tensor:
@@ -244,17 +237,17 @@ def p_values(
         clutter = clutter._replace(texture=0 * clutter.texture)
     found = torch.empty_like(observed)
 
-    def fill() -> None:
+    with torch.random.fork_rng([]):
+        torch.default_generator.manual_seed(1)
         if clutter.is_equivariant:
             rounded, kinds = _kinds(clutter)
-            for own in kinds == kinds.unique().unsqueeze(-1):
-                found[own] = _shared(rounded.on(own.nonzero()[0]), detector, draws, observed[own])
-            return
+            for kind in kinds.unique():
+                (own,) = (kinds == kind).nonzero(as_tuple=True)
+                found[own] = _shared(rounded.on(own[:1]), detector, draws, observed[own])
+            return found
         capped = clutter._replace(samples=clutter.samples.clamp_max(_MOST * steering.shape[-1]))
-        length = math.ceil(8 * block_size(found.device) / (draws * steering.shape[1]))
+        length = math.ceil(_REALS / (draws * steering.shape[1]))
         for rows in torch.arange(len(found), device=found.device).split(length):
             null = _anchored(capped.on(rows), steering[rows], detector, draws)
             found[rows] = _from_draws(null, detector.odds(observed[rows]))
-
-    _seeded(found.device, fill)
     return found

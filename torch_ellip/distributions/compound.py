@@ -6,7 +6,8 @@ from typing import Any
 from torch import Tensor
 from torch.distributions import constraints, register_kl
 
-from .._arrays import as_companion, broadcast_shapes, without_autocast
+from .._arrays import as_companion, broadcast_shapes
+from .._precision import full_precision
 from ..errors import InputError
 from ..families.base import above
 from ..linalg.basics import apply_to_rows, diagonal, squared_norm
@@ -63,7 +64,7 @@ class CompoundGaussian(LocationScatterDistribution):
 
     def rsample(self, sample_shape: Any = ()) -> Tensor:
         noise = self._noise(sample_shape) * self._textures.sqrt().unsqueeze(-1)
-        with without_autocast(noise.device):
+        with full_precision(noise.device):
             return self._location.unsqueeze(-2) + noise @ self._factor.mT
 
     def _log_volume(self) -> Tensor:
@@ -73,7 +74,7 @@ class CompoundGaussian(LocationScatterDistribution):
 
     def log_prob(self, value: Tensor) -> Tensor:
         value = self._value(value)
-        with without_autocast(value.device):
+        with full_precision(value.device):
             whitened = (value - self._location.unsqueeze(-2)) @ self._whitener.mT.to(value.dtype)
         misfit = (squared_norm(whitened) / self._textures).sum(-1)
         return self._log_prob(-self._c / 2 * (self._log_volume() + misfit), value)
@@ -87,7 +88,7 @@ class CompoundGaussian(LocationScatterDistribution):
 def _divergence(first: CompoundGaussian, second: CompoundGaussian) -> Tensor:
     if first.event_shape != second.event_shape or first._matrix.dtype != second._matrix.dtype:
         raise InputError("A KL divergence needs two distributions of the same n, p and dtype.")
-    with without_autocast(first._matrix.device):
+    with full_precision(first._matrix.device):
         whitener = second._whitener
         spread = squared_norm((whitener @ first._factor).flatten(-2)).unsqueeze(-1)
         shift = squared_norm(apply_to_rows(whitener, first._location - second._location))

@@ -6,7 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._arrays import as_tensor, broadcast_shapes, without_autocast
+from .._arrays import as_tensor, broadcast_shapes
+from .._precision import full_precision
 from ..errors import InputError
 from ..families import DensityGenerator, Gaussian
 from ..families.base import require_density
@@ -100,7 +101,7 @@ class Elliptical(LocationScatterDistribution):
             )
             length = (radius / (self._c * squared_norm(noise))).sqrt()
             noise = noise * self._narrow(length).unsqueeze(-1)
-        with without_autocast(noise.device):
+        with full_precision(noise.device):
             return self._location + apply_to_rows(self._factor, noise)
 
     def log_prob(self, value: Tensor) -> Tensor:
@@ -108,7 +109,7 @@ class Elliptical(LocationScatterDistribution):
         whitener, constant, family = self._once(
             "density", lambda: (self._whitener, self._constant(), self._family)
         )
-        with without_autocast(value.device):
+        with full_precision(value.device):
             whitened = apply_to_rows(whitener.to(value.dtype), value - self._location)
         q = self._c * squared_norm(whitened).double()
         return self._log_prob(constant + family.log_h(q, self._d), value)

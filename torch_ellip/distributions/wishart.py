@@ -7,7 +7,8 @@ import torch
 from torch import Tensor
 from torch.distributions import constraints
 
-from .._arrays import as_companion, broadcast_shapes, without_autocast
+from .._arrays import as_companion, broadcast_shapes
+from .._precision import full_precision
 from ..errors import InputError
 from ..families import DensityGenerator, Gaussian
 from ..families.base import Parameter, above, require_density
@@ -165,7 +166,7 @@ class EllipticalWishart(ScatterDistribution):
         precision = self._once(
             dtype, lambda: real_entries(_precision(self._factor.to(dtype))) * self._c
         )
-        with without_autocast(value.device):
+        with full_precision(value.device):
             q = row_products(real_entries(value), precision).double()
         total = constant.addcmul(power, pivots.double().log().sum(-1), value=2)
         return self._log_prob(total + family.log_h(q, d), value)

@@ -5,24 +5,21 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ..solver.collective import Ranks
-
 _LEVEL_STEPS = 3
 
 
 class Groups(NamedTuple):
     """Each set is a row of the samples' axis, or else the samples that share one of ``codes``."""
 
-    ranks: Ranks
     codes: Tensor | None = None
     sets: int = 1
 
     def total(self, values: Tensor, event_dims: int = 0) -> Tensor:
-        """Over each set's samples, on all ranks."""
+        """Over each set's samples."""
         if self.codes is None:
-            return self.ranks.sum(values.sum(-1 - event_dims))
+            return values.sum(-1 - event_dims)
         sums = values.new_zeros((self.sets, *values.shape[1:]))
-        return self.ranks.sum(sums.index_add(0, self.codes, values))
+        return sums.index_add(0, self.codes, values)
 
     def each(self, values: Tensor, event_dims: int = 0) -> Tensor:
         """Each set's value, for each of its samples."""
@@ -37,7 +34,7 @@ class Groups(NamedTuple):
         return share * (self.codes == torch.arange(self.sets, device=share.device)[:, None])
 
     def level(self, logs: Tensor, alive: Tensor) -> Tensor:
-        """A robust mean of those ``alive``, which unlike a median needs only sums. NaN for none."""
+        """A robust, smooth mean of those ``alive``. NaN for none."""
         weights = alive.to(logs.dtype)
         for _ in range(_LEVEL_STEPS):
             total, mass = self.total(torch.stack([weights * logs, weights], -1), 1).unbind(-1)

@@ -5,14 +5,14 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from .._arrays import as_weights, double_dtype, without_autocast
+from .._arrays import as_weights, double_dtype
+from .._precision import full_precision
 from ..families import DensityGenerator
 from ..fitting.batch import as_batch
 from ..fitting.engine import eager, fit
 from ..fitting.settings import Settings
 from ..linalg.basics import diagonal, identity_like, trace
 from ..linalg.factor import require_finite, unwhiten
-from ..solver.collective import Ranks
 from .any_rank import ESCALATION, channel_scales, least_shrinkage, outer
 from .center import center_request, solve_center
 from .fields import Fields
@@ -40,15 +40,14 @@ def robust_center(
     family: DensityGenerator | None,
     weights: Any = None,
     shrinkage: Any = 0.0,
-    process_group: Any = None,
 ) -> Center:
     """The centre of each set ``(..., K, p, p)``. Zero matrices take no part.
 
     With no family it is that of ``fit_center``.
     """
-    present, empty, ranks = trace(matrices.detach()) != 0, None, Ranks(process_group)
-    if process_group is not None or not (present.numel() and present.all()):
-        if (flags := ranks.sum(present.sum(-1)) == 0).any():
+    present, empty = trace(matrices.detach()) != 0, None
+    if not (present.numel() and present.all()):
+        if (flags := ~present.any(-1)).any():
             matrices = matrices + flags[..., None, None, None] * identity_like(matrices)
             present, empty = present | flags.unsqueeze(-1), flags
         if weights is not None:
@@ -58,7 +57,7 @@ def robust_center(
     def attempt(data: Tensor, on_failure: str, amount: Any) -> tuple[Tensor, Tensor]:
         """The whitener, and where the fit failed."""
         given = {"sample_weight": weights, "shrinkage": amount}
-        options = {"trusted": True, "exact": True, "lean": True, "process_group": process_group}
+        options = {"trusted": True, "exact": True, "lean": True}
         settings = Settings(on_failure=on_failure, **options)
         if family is None:
             batch, solution, scaled = solve_center(center_request("input", data, **given), settings)
@@ -77,7 +76,7 @@ def robust_center(
         return Center(whitener, empty)
 
     fixed = matrices.detach()
-    shapes = ranks.sum((diagonal(fixed) / trace(fixed).unsqueeze(-1)).nan_to_num(0, 0, 0).sum(-2))
+    shapes = (diagonal(fixed) / trace(fixed).unsqueeze(-1)).nan_to_num(0, 0, 0).sum(-2)
     scales = channel_scales(shapes / shapes.sum(-1, keepdim=True), failed, shrinkage)
     standard, amount = matrices / outer(scales).unsqueeze(-3), shrinkage
     for factor in ESCALATION:
@@ -101,11 +100,11 @@ def group_whiteners(
     if family is None and (frame := quick_whitener(matrices, groups, settled)) is not None:
         return Center(frame, None)
     if groups.codes is None:
-        return robust_center(matrices, n, family, process_group=groups.ranks.group)
+        return robust_center(matrices, n, family)
     require_finite(matrices, "input")
     sizes = groups.codes.bincount(minlength=groups.sets).tolist()
     parts = matrices[groups.codes.argsort(stable=True)].split(sizes)
-    found = [robust_center(x, n, family, process_group=groups.ranks.group) for x in parts]
+    found = [robust_center(x, n, family) for x in parts]
     empty = torch.tensor([x.empty is not None for x in found], device=matrices.device)
     return Center(torch.stack([x.whitener for x in found]), empty if empty.any() else None)
 
@@ -119,8 +118,8 @@ def _in_plain_steps(matrices: Tensor, weights: Any) -> Tensor | None:
         if weights.shape != matrices.shape[:-2] or not (weights >= 0).all():
             return None
         share = (weights / weights.sum(-1, keepdim=True)).to(matrices.dtype.to_real())
-    with without_autocast(matrices.device):
-        return quick_whitener(matrices, Groups(Ranks()), settled, share)
+    with full_precision(matrices.device):
+        return quick_whitener(matrices, Groups(), settled, share)
 
 
 def pooled_center(

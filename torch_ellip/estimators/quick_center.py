@@ -13,6 +13,7 @@ from ..linalg.basics import field_size, frobenius_inner, hermitian, identity_lik
 from ..linalg.defects import condition, singular_condition
 from ..linalg.factor import cholesky, invert_lower, whitener
 from ..linalg.fusion import fused
+from ..solver.collective import Ranks
 from .groups import Groups
 from .sizes import typical_size
 
@@ -60,7 +61,7 @@ def quick_whitener(
         sums = groups.total(found.resolvents, 2), groups.total(found.weights)
         frame, length = _step(frame, *sums)
         if (moved := float(length.max())) < settled:
-            fixed = matrices.shape[-1], field_size(matrices), groups.ranks
+            fixed = matrices.shape[-1], field_size(matrices), Ranks()
             size = typical_size(found.sizes, found.spreads, groups.rows(share), *fixed)
             return frame * size.rsqrt().unsqueeze(-1)
         if math.isnan(moved):

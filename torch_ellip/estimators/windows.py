@@ -19,9 +19,10 @@ from .._arrays import (
     require_memory,
     result_dtype,
 )
+from .._precision import full_precision
 from ..errors import InputError, require_choice, subscript
 from ..families import Family, Gaussian, Tyler
-from ..families.base import Parameter
+from ..families.base import Parameter, require_family
 from ..fitting.batch import Request
 from ..fitting.progress import progress_of
 from ..fitting.samples import MatrixSamples, VectorSamples, block_size
@@ -63,6 +64,10 @@ def _windows(pixels: Tensor, size: tuple[int, int], top: Tensor, left: Tensor) -
 def _corners(span: slice, size: int, length: int) -> np.ndarray:
     """Windows at the border slide inward, so that each has all its samples."""
     return np.clip(np.arange(length)[span] - size // 2, 0, length - size)
+
+
+def _moved(value: Any, device: torch.device) -> Any:
+    return value.to(device) if isinstance(value, Tensor) else value
 
 
 class _Scan(NamedTuple):
@@ -203,6 +208,10 @@ def fit_windows(
     if isinstance(family, str):
         require_choice("family, if a string,", family, ("compound",))
         family, estimator = Tyler(), partial(compound_fit, regularization="auto")
+    require_family(family)
+    device = home if device is None else torch.device(device)
+    family, location = family.map(partial(_moved, device=device)), _moved(location, device)
+    n, shrinkage = _moved(n, device), _moved(shrinkage, device)
     options: Any = {"shrinkage": shrinkage, "structure": structure or Dense()}
     request = Request(VectorSamples, _NAME, None, family, 1.0, location, **options)
     if n is not None:
@@ -218,14 +227,13 @@ def fit_windows(
     remedy = f"Is p = {p:,} meant? The channels belong in the last axis."
     result_bytes = height * width * p * p * result_dtype(image).itemsize
     require_memory(result_bytes, home, "The result", remedy)
-    device = home if device is None else torch.device(device)
     scan = _Scan(image, size, guard, request, estimator, settings, device)
     reals = scan.size[0] * scan.size[1] * int(np.prod(shape[2:])) + p * p
     pixels = max(1, (8 if scan.device.type == "cpu" else 1) * block_size(scan.device) // reals)
     columns, rows = min(width, pixels), max(1, pixels // width)
 
     fields: dict[str, Any] = {"location": None}
-    with progress_of(height * width, progress, "window") as bar:
+    with progress_of(height * width, progress, "window") as bar, full_precision(device):
         for top in range(0, height, rows):
             for left in range(0, width, columns):
                 place = slice(top, top + rows), slice(left, left + columns)
@@ -237,7 +245,9 @@ def fit_windows(
                         fields[key] = empty((height, width, *value.shape[2:]), value.dtype, home)
                     fields[key][place] = value
                 bar.solved(value.shape[0] * value.shape[1])
-    family = family.replace(**{key: fields.pop(key) for key in family.unknowns()})
+    family = family.map(partial(_moved, device=home)).replace(
+        **{key: fields.pop(key) for key in family.unknowns()}
+    )
     if n is None:
         own = "each window holds its own pixel. Pass fit_windows a guard."
         fields["_recipe"] = fit._recipe._replace(

@@ -18,7 +18,11 @@ def _chunk_size(batch: Batch) -> int:
     kind = batch.request.kind
     reals = max(batch.counts) * kind.footprint(batch.c, batch.p)
     reals += 2 * kind.block_factor * batch.c * batch.p**2
-    return max(1, kind.capacity(batch.device) // reals)
+    size = max(1, kind.capacity(batch.device) // reals)
+    if batch.ranks.size == 1 or batch.device.type == "cpu":
+        return size
+    # The ranks' GPUs may have unequal room.
+    return int(batch.ranks.min(torch.tensor(size, device=batch.device)))
 
 
 def chunks(

@@ -5,6 +5,7 @@ from torch import Tensor
 
 from ..errors import InputError, first
 from .basics import diagonal, largest_entry, real_product
+from .eigen import eigvalsh
 from .factor import checked_cholesky, cholesky, failed, whitener
 from .fusion import fused
 
@@ -68,7 +69,7 @@ def condition(factor: Tensor, inverse: Tensor) -> Tensor:
 
 def rank(x: Tensor, dtype: torch.dtype) -> Tensor:
     """How many directions of a semidefinite matrix stand clear of this type's rounding."""
-    values = torch.linalg.eigvalsh(correlation(x).nan_to_num(0.0, 0.0, 0.0))
+    values = eigvalsh(correlation(x).nan_to_num(0.0, 0.0, 0.0))
     return (values * singular_condition(dtype, x.shape[-1]) > 4).sum(-1)
 
 

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from .._arrays import double_dtype
+from . import small
 from .basics import all_finite, can_branch, diagonal
 from .factor import cholesky, failed, require_finite
 from .fusion import fused
@@ -13,8 +14,11 @@ from .symbols import Symbol
 from .threads import across_threads, join
 
 _THREAD_GRAIN = 2048
-# cuSOLVER's batched routine is reported to fail above about 32,000 matrices a call.
-_CUDA_COUNT = 16384
+# cuSOLVER is reported to take about this many bytes of workspace for each matrix, however small.
+_LEAST_BYTES = 2**18
+_WORKSPACE = 2**29
+# More tiny matrices than this would take several calls.
+_JACOBI_COUNT = 2048
 
 
 def _lapack(x: Tensor, vectors: bool) -> tuple[Tensor, ...]:
@@ -22,17 +26,20 @@ def _lapack(x: Tensor, vectors: bool) -> tuple[Tensor, ...]:
 
 
 def in_guarded_calls(x: Tensor, vectors: bool) -> tuple[Tensor, ...]:
-    """Avoid CUDA's reported faults: huge batches, and non-orthonormal vectors in complex64."""
+    """Avoid CUDA's reported faults: huge workspaces, and non-orthonormal vectors in complex64."""
+    if small.applies(x, _JACOBI_COUNT):
+        return small.eigh(x)[: 1 + vectors]
     wide = x.reshape(-1, *x.shape[-2:]).to(torch.complex128 if x.is_complex() else x.dtype)
-    results = [_lapack(piece, vectors) for piece in wide.split(_CUDA_COUNT)]
+    count = max(1, _WORKSPACE // (_LEAST_BYTES + 64 * x.shape[-1] ** 2))
+    results = [_lapack(piece, vectors) for piece in wide.split(count)]
     pairs = zip(zip(*results), (x.dtype.to_real(), x.dtype))
     return tuple(join(list(parts), x.shape[:-2]).to(dtype) for parts, dtype in pairs)
 
 
 @fused(2)
 def _decompose(x: Tensor, vectors: bool) -> tuple[Tensor, ...]:
-    if torch.compiler.is_compiling() or x.is_meta:
-        return _lapack(x, vectors)
+    if torch.compiler.is_compiling():
+        return (_lapack if x.is_cpu else in_guarded_calls)(x, vectors)
     try:
         if isinstance(x, Symbol):
             parts = x.eigh(vectors)

@@ -6,7 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._arrays import as_companion, as_tensor, require_square, without_autocast
+from .._arrays import as_companion, as_tensor, require_square
+from .._precision import full_precision
 from ..errors import InputError, first
 from . import series
 from .basics import (
@@ -95,7 +96,7 @@ class _MatrixFunction(torch.autograd.Function):
         x, values, vectors = ctx.saved_tensors
         if (gradient := gradients[0 if ctx.spectrum else 1]) is None:
             return None, None, None, None
-        with without_autocast(x.device):
+        with full_precision(x.device):
             right = vectors.mH
             if ctx.is_root:
                 # The product vectorsᴴ·x would lose the small singular values.
@@ -130,7 +131,7 @@ def decomposed_function(
             return known_hermitian(_half_gradient(spectrum, values, vectors, given) @ vectors.mH)
 
         return (result if spectrum else values).pulled_to(x, pull), values
-    with without_autocast(x.device):
+    with full_precision(x.device):
         if not can_branch(x) or (x.requires_grad and torch.is_grad_enabled()):
             result, values, _ = _MatrixFunction.apply(x, spectrum, name, is_root)
         else:

@@ -3,17 +3,21 @@
 This serves devices with no kernels. At p ≤ 4 a library spends its time on the call, not the matrix.
 """
 
+import itertools
+
 import torch
 from torch import Tensor
 
 from .basics import real_product
 
 _LEAST_COUNT = 512
+# Jacobi's sweeps that reach double precision, for each p.
+_SWEEPS = {1: 0, 2: 1, 3: 5, 4: 7}
 
 
-def applies(x: Tensor) -> bool:
+def applies(x: Tensor, count: int = _LEAST_COUNT) -> bool:
     p = x.shape[-1]
-    return p <= 4 and not torch.compiler.is_compiling() and x.numel() >= _LEAST_COUNT * p * p
+    return p <= 4 and not torch.compiler.is_compiling() and x.numel() >= count * p * p
 
 
 def _entries(x: Tensor) -> list[list[Tensor]]:
@@ -61,3 +65,31 @@ def invert_lower(factor: Tensor) -> Tensor:
             row.append(entry * negated)
         rows.append([*row, inverse_pivot])
     return _lower_matrix(rows, factor)
+
+
+def _rotate(first: Tensor, second: Tensor, cosine: Tensor, sine: Tensor) -> None:
+    kept = first * sine
+    first.mul_(cosine).addcmul_(second, sine.conj(), value=-1)
+    second.mul_(cosine).add_(kept)
+
+
+def eigh(x: Tensor) -> tuple[Tensor, Tensor]:
+    """By a fixed number of Jacobi's sweeps, so it never waits. It reads the lower triangle."""
+    p = x.shape[-1]
+    flat = (x.tril() + x.tril(-1).mH).reshape(-1, p, p)
+    identity = torch.eye(p, dtype=x.dtype, device=x.device).expand_as(flat)
+    # The matrix lies above its eigenvectors, so that one rotation turns the columns of both.
+    both = torch.cat([flat, identity], 1).permute(1, 2, 0).contiguous()
+    tiny = torch.finfo(x.dtype).tiny
+    for i, j in list(itertools.combinations(range(p), 2)) * _SWEEPS[p]:
+        off, gap = both[i, j], (both[j, j].real - both[i, i].real) / 2
+        tangent = off / (torch.hypot(gap, off.abs()) + gap.abs()).clamp_min(tiny).copysign(gap)
+        cosine = real_product(tangent, tangent).add_(1).rsqrt_()
+        sine = tangent * cosine
+        _rotate(both[:, i], both[:, j], cosine, sine)
+        _rotate(both[i], both[j], cosine, sine.conj())
+        # Rounding would leave it unequal to its mirror image.
+        both[i, j].zero_()
+        both[j, i].zero_()
+    values = both[:p].diagonal(0, 0, 1).real.reshape(x.shape[:-1])
+    return values, both[p:].permute(2, 0, 1).reshape(x.shape)

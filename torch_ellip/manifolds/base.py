@@ -32,7 +32,7 @@ class BaseManifold(Manifold):
     def geodesic(self, t: float | Tensor, x: Tensor, y: Tensor) -> Tensor:
         """The point a fraction ``t`` of the way from x to y. A tensor t has the batch's shape."""
         if isinstance(t, Tensor):
-            t = t.view(t.shape + (1,) * self.ndim)
+            t = t.to(x.device).view(t.shape + (1,) * self.ndim)
         return self.expmap(x, t * self.logmap(x, y))
 
     def _from_normal(self, noise: Tensor) -> Tensor:

@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from .._precision import in_full_precision
 from ..linalg.basics import diagonal, hermitian, identity_like, real_product
 from ..linalg.fusion import fused
 from .base import BaseManifold, Verdict, verdict
@@ -43,6 +44,7 @@ class Stiefel(BaseManifold):
 
     egrad2rgrad = proju
 
+    @in_full_precision
     def projx(self, x: Tensor) -> Tensor:
         """The Q of a QR factorization with a positive diagonal in R."""
         return _with_positive_diagonal(*torch.linalg.qr(x)).contiguous()
@@ -51,6 +53,7 @@ class Stiefel(BaseManifold):
         # Adam's steps are not tangent, and QR would turn their normal part into a rotation.
         return self.projx(x + self.proju(x, u))
 
+    @in_full_precision
     def expmap(self, x: Tensor, u: Tensor) -> Tensor:
         x, u = torch.broadcast_tensors(x, u)
         turn = x.mH @ u
@@ -69,11 +72,13 @@ class Stiefel(BaseManifold):
         ok = len(shape) >= 2 and shape[-1] <= shape[-2]
         return ok, None if ok else f"`{name}` must be (..., p, m) with m ≤ p; got {tuple(shape)}"
 
+    @in_full_precision
     def _check_point_on_manifold(
         self, x: Tensor, *, atol: float = 1e-5, rtol: float = 1e-5
     ) -> Verdict:
         return verdict((x.mH @ x - identity_like(x)).abs() <= atol + rtol, "xᴴx is not I")
 
+    @in_full_precision
     def _check_vector_on_tangent(
         self, x: Tensor, u: Tensor, *, atol: float = 1e-5, rtol: float = 1e-5
     ) -> Verdict:

@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from .._precision import in_full_precision
 from ..linalg.basics import congruence, factor_logdet, hermitian, trace, traceless
 from ..linalg.defects import condition
 from ..linalg.factor import cholesky
@@ -25,6 +26,7 @@ class UnitDeterminant(PositiveDefinite):
     def projx(self, x: Tensor) -> Tensor:
         return self._onto(super().projx(x))
 
+    @in_full_precision
     def proju(self, x: Tensor, u: Tensor) -> Tensor:
         u = hermitian(u)
         return (
@@ -33,6 +35,7 @@ class UnitDeterminant(PositiveDefinite):
             * x
         )
 
+    @in_full_precision
     def egrad2rgrad(self, x: Tensor, u: Tensor) -> Tensor:
         return hermitian(traceless(x @ hermitian(u)) @ x)
 
@@ -48,6 +51,7 @@ class UnitDeterminant(PositiveDefinite):
         allowed = rtol * x.shape[-1] + self._rounding(x)
         return verdict(factor_logdet(cholesky(x)).abs() <= allowed, "det `x` is not 1")
 
+    @in_full_precision
     def _check_vector_on_tangent(
         self, x: Tensor, u: Tensor, *, atol: float = 1e-5, rtol: float = 1e-5
     ) -> Verdict:

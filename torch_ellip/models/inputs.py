@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from .._arrays import as_array, as_weights, device_of, require_square
+from .._arrays import as_array, as_tensor, as_weights, device_of, require_square
 from ..errors import InputError
 from ..fitting.failures import failure, sample_verdict
 from ..fitting.samples import MatrixSamples
@@ -79,7 +79,8 @@ def with_data(X: Any, sample_weight: Any, p: int | None = None) -> tuple[Inputs,
     """The matrices of a training set that hold data and have a positive weight, and the weights."""
     array, weights = as_array(X, "X"), None
     if sample_weight is not None and array.ndim:
-        weights = as_weights(sample_weight, "sample_weight", len(array), device_of(array))
+        given = as_tensor(sample_weight, "sample_weight").to(device_of(array))
+        weights = as_weights(given, "sample_weight", len(array), device_of(array))
         if weights.ndim != 1:
             raise InputError(
                 f"sample_weight must have shape ({len(array)},); got {tuple(weights.shape)}."
@@ -107,6 +108,9 @@ def in_field_of(covariances: Tensor, like: Tensor) -> Tensor:
 
 def model_inputs(X: Any, p: int, channels: Tensor, center: Tensor) -> Inputs:
     """For a fitted model, which works on ``channels`` and has met matrices near ``center``."""
-    found = checked_covariances(X, p=p)
+    array = as_array(X, "X")
+    if device_of(array) != center.device:
+        array = as_tensor(array, "X").to(center.device)
+    found = checked_covariances(array, p=p)
     reduced = on_channels(in_field_of(found.covariances, center), channels)
     return found._replace(covariances=reduced).without_flat(diagonal(center))

@@ -25,7 +25,6 @@ from ..linalg.basics import (
 )
 from ..linalg.defects import channel_mixing, independent_channels, rank
 from ..linalg.factor import cholesky, failed, invert_lower, unwhiten
-from ..solver.collective import Ranks
 from .inputs import on_channels, with_data
 
 # Both are well below the sampling error of what they bound.
@@ -72,7 +71,7 @@ class Training(NamedTuple):
         """That of ``fit_center``. Channels are first scaled, so not even its error has units."""
         units = outer((self.share @ diagonal(self.covariances).log() / 2).exp())
         standard = self.covariances / units
-        frame = quick_whitener(standard, Groups(Ranks()), tol, self.share)
+        frame = quick_whitener(standard, Groups(), tol, self.share)
         found = trusted_center(standard, self.share, tol) if frame is None else unwhiten(frame)
         return found * units
 

@@ -89,7 +89,10 @@ class TangentMap(NamedTuple):
         return inputs.restored(found, 0.0).to(inputs.dtype.to_real())
 
     def inverse_transform(self, features: Any) -> Tensor:
-        vectors, count = as_tensor(features, "X"), hermitian_dimension(self.center)
+        vectors, count = (
+            as_tensor(features, "X").to(self.center.device),
+            hermitian_dimension(self.center),
+        )
         if vectors.shape[1:] != (count,) or vectors.is_complex():
             raise InputError(f"X must be real, of shape (N, {count}); got {tuple(vectors.shape)}.")
         if (bad := ~vectors.isfinite()).any():

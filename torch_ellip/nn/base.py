@@ -54,7 +54,8 @@ class Layer(torch.nn.Module):
         """torch rebuilds parameters as plain ones, which geoopt would then train as Euclidean."""
         for name, manifold in self._manifolds.items():
             value = getattr(self, name)
-            if not isinstance(value, ManifoldParameter):
+            # A sharded or otherwise wrapped parameter must stay as its wrapper made it.
+            if type(value) is torch.nn.Parameter:
                 setattr(self, name, ManifoldParameter(value.data, manifold, value.requires_grad))
 
     def _added_buffers(self, stored: Callable[[str], Tensor | None]) -> dict[str, Tensor]:

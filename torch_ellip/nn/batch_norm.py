@@ -6,7 +6,8 @@ from typing import Any, Self
 import torch
 from torch import Tensor
 
-from .._arrays import double_dtype, without_autocast
+from .._arrays import double_dtype
+from .._precision import full_precision
 from ..errors import InputError
 from ..estimators.groups import Groups
 from ..estimators.layer_centers import group_whiteners
@@ -42,8 +43,7 @@ def _mapped(flat: Tensor, groups: Groups, factors: Tensor) -> Tensor:
 def _too_small(flat: Tensor, groups: Groups, empty: Tensor | None) -> Tensor | None:
     """Which groups take their running statistics. None if none does."""
     if groups.codes is None:
-        alone = len(flat) < 2 and groups.ranks.size == 1
-        return flat.new_ones((), dtype=torch.bool) if alone else empty
+        return flat.new_ones((), dtype=torch.bool) if len(flat) < 2 else empty
     small = groups.total(trace(flat.detach()).ne(0).long()) < _FEWEST_IN_A_BATCH
     return small if small.any() else None
 
@@ -69,7 +69,7 @@ class WishartBatchNorm(TrackingLayer):
             left out, until a few more show that the change lasts.
         affine: learn the bias. The parameter is ``bias_root``, whose square stays semidefinite
             under any optimizer.
-        process_group: compute the centre over this group's ranks, as ``SyncBatchNorm`` does.
+        process_group: take the batch from all this group's ranks, as ``SyncBatchNorm`` does.
         dispersion: also raise the centred matrices to the power that brings their typical root
             mean square log eigenvalue to exp(``log_spread``), which starts at 1 and is learned if
             ``affine``.
@@ -120,9 +120,6 @@ class WishartBatchNorm(TrackingLayer):
             raise InputError(f"The input is complex. Build this layer with dtype={x.dtype}.")
         return x
 
-    def _grouped(self, x: Tensor, domains: Any, ranks: Ranks) -> tuple[list[int] | None, Groups]:
-        return (None, Groups(ranks)) if domains is None else grouped(domains, x, ranks)
-
     def _in_training(self, flat: Tensor, labels: list[int] | None, groups: Groups) -> Tensor:
         running, learns = self._read(labels), self._learns
         frame, empty = group_whiteners(flat, groups, *self._model(flat))
@@ -170,12 +167,14 @@ class WishartBatchNorm(TrackingLayer):
     def forward(self, x: Tensor, domains: Any = None) -> Tensor:
         x = self._checked(x)
         ranks = Ranks(self.process_group if self.training else None)
-        flat, (labels, groups) = x.reshape(-1, self.p, self.p), self._grouped(x, domains, ranks)
+        flat, own, labels, groups = x.reshape(-1, self.p, self.p), slice(None), None, Groups()
+        if domains is not None or ranks.size > 1:
+            flat, own, labels, groups = grouped(x, domains, ranks)
         if labels == []:
             return x
-        with without_autocast(x.device):
+        with full_precision(x.device):
             if self.training:
-                return self._in_training(flat, labels, groups).view(x.shape)
+                return self._in_training(flat, labels, groups)[own].view(x.shape)
             running = self._read(labels)
             frame, dispersions = _whitener(running, flat), running.log_dispersion
             return self._normalized(flat, groups, frame, None, dispersions).view(x.shape)
@@ -187,7 +186,7 @@ class WishartBatchNorm(TrackingLayer):
         With no ``domains`` it sets those that the layer uses without them.
         """
         x = self._checked(x)
-        flat, (labels, groups) = x.reshape(-1, self.p, self.p), self._grouped(x, domains, Ranks())
+        flat, _, labels, groups = grouped(x, domains, Ranks())
         counts = groups.total(trace(flat).ne(0).long()).reshape(-1).tolist()
         for name, count in zip([f"Domain {k}" for k in labels or ()] or ["x"], counts or [0]):
             if count < _FEWEST_TO_ADAPT:
@@ -195,7 +194,7 @@ class WishartBatchNorm(TrackingLayer):
                     f"{name} has {count} matrices that hold data, and a centre needs "
                     f"{_FEWEST_TO_ADAPT}. Pass more at once."
                 )
-        with without_autocast(x.device):
+        with full_precision(x.device):
             frame = group_whiteners(flat, groups, *self._model(flat), _ADAPTED).whitener
             running = self._fresh(*frame.shape[:-2])
             # As many batches as make the next one's rate the usual one.

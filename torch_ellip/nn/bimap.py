@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._arrays import without_autocast
+from .._precision import full_precision
 from ..errors import InputError
 from ..linalg.factor import orthonormalize
 from ..linalg.products import sandwich
@@ -40,7 +40,7 @@ class BiMap(Layer):
 
     def forward(self, x: Tensor) -> Tensor:
         x, weight = promoted(as_matrices(x, self.p_in), self.weight)
-        with without_autocast(x.device):
+        with full_precision(x.device):
             mapped = sandwich(x.reshape(-1, self.p_in, self.p_in), orthonormalize(weight))
         return mapped.view(*x.shape[:-2], self.p_out, self.p_out)
 

@@ -46,8 +46,9 @@ class ChannelScale(Layer):
 
     @torch.no_grad()
     def _learn(self, x: Tensor) -> None:
-        logs = diagonal(x).reshape(-1, x.shape[-1]).T.log()
-        level = Groups(Ranks(self.process_group)).level(logs.nan_to_num(0, 0, 0), logs.isfinite())
+        (variances,), _ = Ranks(self.process_group).joined(diagonal(x).reshape(-1, x.shape[-1]))
+        logs = variances.T.log()
+        level = Groups().level(logs.nan_to_num(0, 0, 0), logs.isfinite())
         typical = (level / 2).exp()
         # A channel that is dead in this batch has a NaN here, and casts no vote.
         drift, limit = (typical / self.scales.real).log().abs(), math.log(_LARGEST_DRIFT)

@@ -5,7 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._arrays import as_tensor, without_autocast
+from .._arrays import as_tensor
+from .._precision import full_precision
 from ..errors import InputError, require_choice
 from ..estimators.signals import signal_covariance
 from ..families import Family, Gaussian
@@ -39,7 +40,12 @@ class Covariance(FamilyLayer):
             require_choice("location, if not 0,", location, ("joint", "mean"))
         if not is_chosen(shrinkage):
             as_bounded(shrinkage, "shrinkage", 1, getattr(shrinkage, "device", torch.device("cpu")))
-        self.shrinkage, self.location = shrinkage, location
+        self.location = location
+        self.shrinkage: float | Tensor | str
+        if isinstance(shrinkage, Tensor) and not isinstance(shrinkage, torch.nn.Parameter):
+            self.register_buffer("shrinkage", shrinkage, persistent=False)
+        else:
+            self.shrinkage = shrinkage
 
     def forward(self, x: Tensor) -> Tensor:
         x = as_tensor(x, "input")
@@ -49,7 +55,7 @@ class Covariance(FamilyLayer):
         if isinstance(amount, Tensor):
             # A learned amount is reflected at 0 and 1: beyond a clamp it would have no gradient.
             amount = torch.where(amount % 2 > 1, 2 - amount % 2, amount % 2)
-        with without_autocast(x.device):
+        with full_precision(x.device):
             return signal_covariance(x, self.family, self.location, amount)
 
     def extra_repr(self) -> str:

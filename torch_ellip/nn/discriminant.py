@@ -5,7 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._arrays import double_dtype, without_autocast
+from .._arrays import double_dtype
+from .._precision import full_precision
 from ..families import DensityGenerator, StudentT
 from ..families.base import require_density
 from ..linalg.basics import factor_logdet, field_size, hermitian
@@ -54,7 +55,7 @@ class WishartDiscriminant(WishartLayer):
         self.p, self.n_classes = p, n_classes
         roots = torch.empty(n_classes, p, p, device=device, dtype=dtype)
         self._register_on_manifold("precision_roots", roots, PositiveDefinite())
-        self.log_gain = torch.nn.Parameter(roots.real.new_empty(()))
+        self.log_gain = torch.nn.Parameter(roots.real.new_empty(1))
         self.scale = ChannelScale(p, device=device, dtype=dtype)
         self.reset_parameters()
 
@@ -64,6 +65,13 @@ class WishartDiscriminant(WishartLayer):
         self.precision_roots.copy_(noise).diagonal(0, -2, -1).add_(1)
         self.log_gain.zero_()
         self.scale.reset_parameters()
+
+    def _load_from_state_dict(self, *args: Any, **kwargs: Any) -> None:
+        state, key = args[0], args[1] + "log_gain"
+        # Formats 1 and 2 hold a scalar, which FSDP cannot shard.
+        if key in state and not state[key].ndim:
+            state[key] = state[key][None]
+        super()._load_from_state_dict(*args, **kwargs)
 
     @property
     def centers(self) -> Tensor:
@@ -75,7 +83,7 @@ class WishartDiscriminant(WishartLayer):
         x, roots = promoted(self.scale(x), self.precision_roots)
         n, family = self._model(x)
         family = family or StudentT(field_size(x) * n * self.p / 4)
-        with without_autocast(x.device):
+        with full_precision(x.device):
             roots = hermitian(roots)
             logdets = -factor_logdet(cholesky(_squared(roots)))
             scores = class_scores(x, roots @ roots, logdets, n, family)

@@ -16,10 +16,7 @@ from .running import Running
 _KEYS = tuple(f"domain_{name}" for name in ("labels", *Running._fields))
 
 
-@eager
-def grouped(domains: Any, x: Tensor, ranks: Ranks) -> tuple[list[int], Groups]:
-    """The domains of the matrices x, on all ranks, and which matrices are in each."""
-    batch = x.shape[:-2]
+def _flattened(domains: Any, batch: torch.Size) -> Tensor:
     try:
         given = (
             domains.cpu() if isinstance(domains, Tensor) else torch.from_numpy(np.array(domains))
@@ -36,10 +33,21 @@ def grouped(domains: Any, x: Tensor, ranks: Ranks) -> tuple[list[int], Groups]:
             f"domains must be one integer, or one for each matrix, {tuple(batch)}; got shape "
             f"{tuple(given.shape)}."
         )
-    own = given.long().reshape(given.shape + (1,) * (len(batch) - given.ndim)).expand(batch)
-    labels = sorted(set().union(*ranks.gather(own.unique().tolist())))
-    codes = torch.searchsorted(own.new_tensor(labels), own.contiguous()).flatten()
-    return labels, Groups(ranks, codes.to(x.device), len(labels))
+    own = given.long().reshape(given.shape + (1,) * (len(batch) - given.ndim))
+    return own.expand(batch).flatten()
+
+
+@eager
+def grouped(x: Tensor, domains: Any, ranks: Ranks) -> tuple[Tensor, slice, Any, Groups]:
+    """The matrices of all the ranks, where this one's lie, their domains, and those as groups."""
+    flat = x.reshape(-1, *x.shape[-2:])
+    if domains is None:
+        (flat,), own = ranks.joined(flat)
+        return flat, own, None, Groups()
+    numbers = _flattened(domains, x.shape[:-2])
+    (flat, numbers), own = ranks.joined(flat, numbers if ranks.size == 1 else numbers.to(x.device))
+    labels, codes = numbers.cpu().unique(return_inverse=True)
+    return flat, own, labels.tolist(), Groups(codes.to(x.device), len(labels))
 
 
 class DomainTable(NamedTuple):

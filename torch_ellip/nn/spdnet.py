@@ -9,6 +9,7 @@ from typing import Any, Self
 import torch
 from torch import Tensor
 
+from .._precision import full_precision
 from ..errors import InputError
 from ..linalg.basics import trace
 from .base import Layer, as_matrices
@@ -45,7 +46,8 @@ class _RealLinear(torch.nn.Linear, Layer):
         return {} if weight is None else {"gain": weight.new_ones(())}
 
     def forward(self, input: Tensor) -> Tensor:
-        return super().forward(input) * self.gain
+        with full_precision(input.device):
+            return super().forward(input) * self.gain
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         def keep_real(tensor: Tensor) -> Tensor:

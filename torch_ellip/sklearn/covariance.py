@@ -84,7 +84,12 @@ class Covariances(MatrixTransformer, FamilyEstimator, StackEstimator):
     @torch.no_grad()
     def transform(self, X: Any) -> np.ndarray:
         if not is_chosen(self.shrinkage):
-            as_bounded(self.shrinkage, "shrinkage", 1, torch.device(self.device or "cpu"))
+            as_bounded(
+                self.shrinkage,
+                "shrinkage",
+                1,
+                getattr(self.shrinkage, "device", torch.device("cpu")),
+            )
         family = vector_family(self.family, self.assume_centered)
         location = 0 if self.assume_centered else "joint"
         model = TrialModel(family, location, self.shrinkage, self.structure)

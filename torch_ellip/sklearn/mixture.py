@@ -6,6 +6,7 @@ import numpy as np
 from sklearn.base import ClusterMixin
 from sklearn.utils import check_random_state
 
+from .._arrays import as_tensor
 from ..families import DensityGenerator
 from ..models import Mixture, fit_mixture
 from .base import StackEstimator
@@ -60,7 +61,11 @@ class WishartMixture(ClusterMixin, FamilyEstimator, StackEstimator):
             seed=seed,
         )
         self._store(model)
-        used = slice(None) if sample_weight is None else np.flatnonzero(sample_weight)
+        used = (
+            slice(None)
+            if sample_weight is None
+            else np.flatnonzero(as_tensor(sample_weight, "").numpy(force=True))
+        )
         self.labels_ = np.full(len(X), -1)
         self.labels_[used] = self.predict(X[used])
         return self

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor
+from torch.nn.functional import pad
 
 from ..errors import InputError
 
@@ -53,6 +54,16 @@ class Ranks:
 
     def min(self, x: Tensor) -> Tensor:
         return x if self.size == 1 else _reduce(x, dist.ReduceOp.MIN, self.group)
+
+    def joined(self, *rows: Tensor) -> tuple[list[Tensor], slice]:
+        """Each tensor's rows from all the ranks, by sums alone, and where this rank's lie."""
+        if self.size == 1:
+            return list(rows), slice(None)
+        own = torch.arange(self.size, device=rows[0].device) == self.rank
+        counts = self.sum(own * len(rows[0])).tolist()
+        before, after = sum(counts[: self.rank]), sum(counts[self.rank + 1 :])
+        padded = (pad(x, (0, 0) * (x.ndim - 1) + (before, after)) for x in rows)
+        return list(map(self.sum, padded)), slice(before, before + counts[self.rank])
 
     def gather[Result](self, value: Result) -> list[Result]:
         if self.size == 1:

@@ -2,23 +2,30 @@
 
 import copy
 import functools
+import math
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple, Protocol, Self
 
 import torch
 from torch import Tensor
 
-from ..._arrays import Array, double_dtype, load, result_dtype, stored_dtype
+from ..._arrays import Array, device_of, double_dtype, free_bytes, load, result_dtype, stored_dtype
 from ...families.base import SMALLEST_FORM
 from ...linalg.basics import scaled
 from ...solver.collective import Ranks
 
 # Reals per block: a few megabytes of cache on a CPU, a gigabyte on a GPU.
 _BLOCK = {"cpu": 2**19, "other": 2**27}
+# At its peak a fit takes about half this many bytes for each real of a block.
+_PEAK_BYTES = 128
 
 
 def block_size(device: torch.device) -> int:
-    return _BLOCK.get(device.type, _BLOCK["other"])
+    if device.type == "cpu":
+        return _BLOCK["cpu"]
+    # A power of two, so that small changes in the free memory do not change the rounding.
+    room = min(_BLOCK["other"], max(free_bytes(device) / _PEAK_BYTES, 1))
+    return 2 ** int(math.log2(room))
 
 
 def total(terms: Iterable[Tensor]) -> Tensor:
@@ -148,7 +155,8 @@ class Samples(Population):
         self.dtype = double_dtype(self.stored_dtype)
         super().__init__(values.shape, 1 + self.dtype.is_complex, share, device, ranks)
         length = max(1, self.capacity(device) // self.footprint(self.c, self.p))
-        length = length if self.is_complete else max(self.count, 1)
+        # Several problems come together only if they fit.
+        length = length if self.is_complete and self.size == 1 else max(self.count, 1)
         # Whole multiples of the threads let a block be shared among them.
         length -= length % 16 if self.count > length > 16 else 0
         self.spans = [slice(k, k + length) for k in range(0, max(self.count, 1), length)]
@@ -160,6 +168,12 @@ class Samples(Population):
             self._pieces = values.split(length, 1)
         else:
             self._pieces = [values[:, span] for span in self.spans]
+        if (
+            not self.resident
+            and device_of(values) != device
+            and 2 * values.nbytes < free_bytes(device)
+        ):
+            self._pieces = [load(x, self.stored_dtype, device) for x in self._pieces]
 
     @classmethod
     def capacity(cls, device: torch.device) -> int:

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.autograd.forward_ad import unpack_dual
 
-from ..._arrays import without_autocast
+from ..._precision import full_precision
 from ...errors import InputError
 from ..basics import can_compile, is_observed
 from ..symbols import Symbol
@@ -95,7 +95,7 @@ class _Function(NamedTuple):
 
     def in_torch(self, *arguments: Any) -> Any:
         try:
-            with without_autocast(arguments[0].device):
+            with full_precision(arguments[0].device):
                 return self.formula(*arguments)
         except _Declined as declined:
             (flags,) = declined.args
@@ -133,7 +133,7 @@ class _Function(NamedTuple):
         rescue: Callable[..., Any],
     ) -> Any:
         """The results of the ``others``, with those of ``rescue`` where flagged."""
-        with without_autocast(flags.device):
+        with full_precision(flags.device):
             try:
                 if not flags.all():
                     rescued, found = rescue(*self.select(arguments, flags)), others()
