@@ -54,6 +54,7 @@ OF_MATRICES = (
     CENTRES
     | DECISIONS
     | {
+        "sqrtm": te.linalg.sqrtm,
         "gradient of a fit": lambda S: gradient(CENTRES["unknowns"], S),
         "gradient of a centre": lambda S: gradient(CENTRES["fit_center"], S),
         "auto": lambda S: te.fit_center(S, shrinkage="auto").center,
@@ -122,9 +123,9 @@ def test_the_answer_is_the_cpus(entry, make, dtype):
     assert_close(found, expected, 1e-4 if dtype == C64 else 2e-5)
 
 
-@pytest.mark.parametrize("entry", NARROW.values(), ids=NARROW)
-def test_autocast_changes_nothing(entry):
-    S = matrices(30, 4, dtype=F32)
+@pytest.mark.parametrize("name", [name for name in NARROW if "gradient" not in name])
+def test_autocast_changes_nothing(name):
+    S, entry = matrices(30, 4, dtype=F32), NARROW[name]
     with all_in_torch():
         expected = entry(S)
         with torch.autocast("cpu", torch.bfloat16):

@@ -40,9 +40,9 @@ def _cuts_digits(kind: str) -> bool:
 
 @contextlib.contextmanager
 def _guarded(kind: str, casts: bool, cuts: bool) -> Iterator[None]:
-    with torch.autocast(kind, enabled=False) if casts else _NOTHING:
-        with _WideProducts() if cuts else _NOTHING:
-            yield
+    uncast = torch.autocast(kind, enabled=False) if casts else _NOTHING
+    with uncast, _WideProducts() if cuts else _NOTHING:
+        yield
 
 
 def full_precision(device: torch.device) -> contextlib.AbstractContextManager[Any]:

@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from ..linalg.basics import can_branch
 from ..solver.loop import Outcome, choose, iterate, map_tensors, put, take
 from .degeneracy import DEGENERATE, rounding_floor, shrunk_by
 from .descent import Adam, ConjugateGradient
@@ -45,7 +46,9 @@ def _fixed_point(
     # Inference mode makes each small operation cheaper; a user's log h may need autograd.
     with torch.inference_mode(problem.family.closed_form), torch.no_grad():
         first = method.start(frame)
-        outcome = iterate(method, first, budget, settings.keep_history)
+        # A start is seldom the answer, and a GPU would have to be waited for.
+        look = 1 if can_branch(first.residual) else 2
+        outcome = iterate(method, first, budget, settings.keep_history, look)
     return map_tensors(torch.clone, outcome), first.memory.start
 
 

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from ..families import Family
 from ..families.base import SMALLEST_FORM
-from ..linalg.basics import hermitian
+from ..linalg.basics import hermitian, might_be_any
 from ..solver.loop import Outcome, map_tensors, per_problem
 from .batch import Batch
 from .equations import AS_NEAR
@@ -91,7 +91,7 @@ def record(batch: Batch, values: Values, outcome: Outcome[Estimate], verdicts: T
         _, origin, offset, latent = answer.frame
         state = State(by_kernel, origin, offset, answer.pinned, answer.coordinates, latent=latent)
     variance = answer.scale_variance
-    if (lost := is_lost(verdicts)).any():
+    if might_be_any(lost := is_lost(verdicts)):
         values, variance = map_tensors(
             lambda x: x.masked_fill(per_problem(lost, x), torch.nan), (values, variance)
         )

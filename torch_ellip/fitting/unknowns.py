@@ -4,6 +4,7 @@ Given the scatter's shape the likelihood depends on K numbers, so Newton's metho
 Its coordinates are a scale, then log(n − p + 1) if n is unknown, then the family's own.
 """
 
+import functools
 import math
 from typing import Any, NamedTuple, Self
 
@@ -33,9 +34,17 @@ def n_is_unbounded(coordinate: Any) -> Any:
     return (coordinate <= LOG_N_RANGE[0]) | (coordinate >= LOG_N_RANGE[1])
 
 
-def _layout(problem: Problem) -> list[Coordinate]:
+@functools.cache
+def _as_rows(layout: tuple[Coordinate, ...], device: torch.device) -> Tensor:
+    with torch.inference_mode(False):
+        return torch.tensor(layout, dtype=torch.float64, device=device).T
+
+
+def _layout(problem: Problem) -> Tensor:
+    """A row for each field of ``Coordinate``. It is sent to a device only once."""
     degrees = [Coordinate(0.0, *LOG_N_RANGE)] if problem.n is None else []
-    return [Coordinate(0.0, -math.inf, math.inf), *degrees, *problem.family.coordinates()]
+    layout = Coordinate(0.0, -math.inf, math.inf), *degrees, *problem.family.coordinates()
+    return _as_rows(layout, problem.samples.device)
 
 
 def filled(problem: Problem, values: list[Tensor]) -> Problem:
@@ -92,8 +101,8 @@ class Profile(NamedTuple):
     def start(self) -> Tensor:
         """Match moments."""
         problem, p, c = self.problem, self.problem.samples.p, self.problem.samples.c
-        sensitivity = self.logdet.new_tensor([x.sensitivity for x in _layout(problem)])
-        lower, upper = _bounds(problem, self.logdet)
+        sensitivity = _layout(problem)[0]
+        lower, upper = _bounds(problem)
         start = self.logdet.new_zeros(len(self.logdet), len(lower))
         if problem.mean_logdet is not None:
             # The shapes scatter about the centre by (their dimension) / (cn), for large n.
@@ -132,8 +141,8 @@ class Curvature(NamedTuple):
     inverse: Tensor
 
 
-def _bounds(problem: Problem, like: Tensor) -> tuple[Tensor, Tensor]:
-    _, lower, upper, can_collapse = like.new_tensor(_layout(problem)).T
+def _bounds(problem: Problem) -> tuple[Tensor, Tensor]:
+    _, lower, upper, can_collapse = _layout(problem)
     if problem.free_location:
         largest_share = -problem.samples.least(-problem.samples.shares().detach())
         safe = (1.5 * largest_share).log().neg().clamp_min(0.1)
@@ -156,7 +165,7 @@ def sensitivity(profile: Profile, coordinates: Tensor) -> tuple[Tensor, Tensor]:
         _, score = profile._replace(traces=leaves[1]).score(leaves[0])
         rows = [torch.autograd.grad(x, leaves, retain_graph=True) for x in score.sum(0)]
     hessian, slopes = (torch.stack(parts, 1) for parts in zip(*rows))
-    lower, upper = _bounds(profile.problem, coordinates)
+    lower, upper = _bounds(profile.problem)
     inverse = _inverse(
         hessian, (coordinates > lower + _ON_BOUND) & (coordinates < upper - _ON_BOUND)
     )
@@ -172,7 +181,7 @@ def curvature(profile: Profile, coordinates: Tensor) -> Curvature:
         values, gradients = profile.score(leaf, create_graph=False)
     value, gradient = values[-1].detach(), gradients[-1]
     hessian = hermitian((gradients[:-1] - gradient).transpose(0, 1)) / _SPACING
-    lower, upper = _bounds(profile.problem, coordinates)
+    lower, upper = _bounds(profile.problem)
     free = ~(((coordinates <= lower) & (gradient < 0)) | ((coordinates >= upper) & (gradient > 0)))
     inverse = _inverse(hessian, free)
     step = (inverse @ gradient.unsqueeze(-1)).squeeze(-1)
@@ -202,7 +211,7 @@ class _Newton(NamedTuple):
         coordinates, (local, damping, noise) = progress.answer, progress.memory
         length = damping / (local.step.abs().amax(-1) / 2).clamp_min(1)
         trial = coordinates + local.step * length.unsqueeze(-1)
-        trial = trial.clamp(*_bounds(self.profile.problem, trial))
+        trial = trial.clamp(*_bounds(self.profile.problem))
         found = curvature(self.profile, trial)
         lowest = local.value - 1e-13 * local.value.abs() - noise
         better = (found.value >= lowest) & found.decrement.isfinite()

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from ..errors import EllipError
-from ..linalg.basics import real_product
+from ..linalg.basics import might_be_any, real_product
 from ..solver.loop import Outcome
 from .batch import Batch, Rows
 from .failures import Status, failure, first_cause, sample_verdict, verdict
@@ -50,8 +50,9 @@ def judge(
     if problem.n is None and answer.coordinates is not None:
         found.append(verdict(n_is_unbounded(answer.coordinates[:, 1]), Status.UNBOUNDED))
     # An ill-conditioned centre can expose a matrix whose indefiniteness passed for rounding.
-    if not trusted and samples.ranks.max((negative := answer.forms < 0).any().long()):
-        found.append(sample_verdict(negative * Status.NOT_POSITIVE, samples.ranks))
+    negative = answer.forms < 0
+    if not trusted and (samples.ranks.size > 1 or might_be_any(negative)):
+        found.append(sample_verdict(negative.to(torch.uint8) * Status.NOT_POSITIVE, samples.ranks))
     return first_cause(earlier, torch.stack(found).amax(0))
 
 

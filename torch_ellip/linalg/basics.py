@@ -31,6 +31,11 @@ def can_branch(x: Tensor) -> bool:
     return _CPU_BRANCHES and x.is_cpu and not is_traced()
 
 
+def might_be_any(flags: Tensor) -> bool:
+    """Whether to do what only flagged elements need. A GPU does it sooner than it could answer."""
+    return not can_branch(flags) or bool(flags.any())
+
+
 def can_compile(device: torch.device) -> bool:
     """Whether kernels serve this device."""
     return _CPU_BRANCHES and device.type == "cpu" and _NUMBA_COMPILES

@@ -17,7 +17,7 @@ _THREAD_GRAIN = 2048
 # cuSOLVER is reported to take about this many bytes of workspace for each matrix, however small.
 _LEAST_BYTES = 2**18
 _WORKSPACE = 2**29
-# More tiny matrices than this would take several calls.
+# More tiny matrices than this would take several calls. Any 2×2 takes one rotation.
 _JACOBI_COUNT = 2048
 
 
@@ -27,7 +27,7 @@ def _lapack(x: Tensor, vectors: bool) -> tuple[Tensor, ...]:
 
 def in_guarded_calls(x: Tensor, vectors: bool) -> tuple[Tensor, ...]:
     """Avoid CUDA's reported faults: huge workspaces, and non-orthonormal vectors in complex64."""
-    if small.applies(x, _JACOBI_COUNT):
+    if small.applies(x, _JACOBI_COUNT if x.shape[-1] > 2 else 1):
         return small.eigh(x)[: 1 + vectors]
     wide = x.reshape(-1, *x.shape[-2:]).to(torch.complex128 if x.is_complex() else x.dtype)
     count = max(1, _WORKSPACE // (_LEAST_BYTES + 64 * x.shape[-1] ** 2))

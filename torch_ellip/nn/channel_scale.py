@@ -7,7 +7,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..estimators.groups import Groups
 from ..linalg.basics import diagonal
 from ..solver.collective import Ranks
 from .base import Layer, as_matrices, promoted
@@ -47,9 +46,10 @@ class ChannelScale(Layer):
     @torch.no_grad()
     def _learn(self, x: Tensor) -> None:
         (variances,), _ = Ranks(self.process_group).joined(diagonal(x).reshape(-1, x.shape[-1]))
-        logs = variances.T.log()
-        level = Groups().level(logs.nan_to_num(0, 0, 0), logs.isfinite())
-        typical = (level / 2).exp()
+        if not len(variances):
+            return
+        alive = (variances > 0) & (variances < torch.inf)
+        typical = variances.where(alive, torch.nan).nanmedian(0).values.sqrt()
         # A channel that is dead in this batch has a NaN here, and casts no vote.
         drift, limit = (typical / self.scales.real).log().abs(), math.log(_LARGEST_DRIFT)
         support = self.support + (drift <= limit).long() - (drift > limit).long()

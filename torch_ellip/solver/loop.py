@@ -73,12 +73,16 @@ class Outcome[State](NamedTuple):
 
 
 def iterate(
-    method: Iteration, progress: Progress, max_iter: int, keep_history: bool = False
+    method: Iteration,
+    progress: Progress,
+    max_iter: int,
+    keep_history: bool = False,
+    first_look: int = 1,
 ) -> Outcome[Any]:
     """Step each problem until it is done, with one wait for the device per iteration.
 
     ``progress`` is the first iteration. A problem's outcome is recorded the moment it is done, so
-    it does not depend on how long its neighbours take.
+    it does not depend on how long its neighbours take. None is done before ``first_look``.
     """
     size = remaining = len(progress.residual)
     origin = torch.arange(size, device=progress.residual.device)
@@ -90,6 +94,9 @@ def iterate(
         if keep_history:
             row = residual.new_full((size,), torch.nan)
             history.append(row.index_copy_(0, origin, residual.masked_fill(~active, torch.nan)))
+        if count < min(first_look, max_iter):
+            progress = method.step(progress, count)
+            continue
         going = active & (residual > progress.tolerance) if count < max_iter else active & False
         done = (active ^ going).nonzero().squeeze(1)
         if len(done) or not size:

@@ -1,5 +1,7 @@
 """Whether sample matrices are covariances. The tests are on correlations, so have no units."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
@@ -12,6 +14,16 @@ from ...linalg.threads import team
 from ..failures import Status
 
 
+def _are_plainly_sound(matrices: Tensor, tolerance: float, hidden: Tensor | None) -> bool:
+    """A screen that makes few passes, and that any matrix at fault fails."""
+    if can_branch(matrices) and can_compile(matrices.device):
+        flat = as_numpy(matrices.reshape(-1, *matrices.shape[-2:]))
+        sound: Any = kernels.screen(flat, tolerance, team())
+        return bool((sound if hidden is None else sound | as_numpy(hidden.flatten())).all())
+    sound = (matrices == matrices.mH).all((-2, -1)) & ~failed(cholesky(matrices.detach()))
+    return bool((sound if hidden is None else sound | hidden).all())
+
+
 def matrix_defects(
     matrices: Tensor, tolerance: float | None, hidden: Tensor | None = None
 ) -> Tensor | None:
@@ -21,14 +33,12 @@ def matrix_defects(
     singular ones do. A ``tolerance`` of None asks only that it be finite.
     """
     p = matrices.shape[-1]
-    statuses = torch.zeros(matrices.shape[:-2], dtype=torch.uint8, device=matrices.device)
     if not matrices.numel() or (tolerance is None and all_finite(matrices)):
         return None
+    if tolerance is not None and _are_plainly_sound(matrices, tolerance, hidden):
+        return None
+    statuses = torch.zeros(matrices.shape[:-2], dtype=torch.uint8, device=matrices.device)
     if tolerance is not None:
-        if can_branch(matrices) and can_compile(matrices.device):
-            sound = kernels.screen(as_numpy(matrices.reshape(-1, p, p)), tolerance, team())
-            if (sound if hidden is None else sound | as_numpy(hidden.flatten())).all():
-                return None
         unit = correlation(matrices)
         lifted = add_identity(unit, unit.real.new_full((), p * tolerance))
         positive = (trace(matrices) > 0) & ~failed(cholesky(lifted))

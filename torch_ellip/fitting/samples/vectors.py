@@ -11,6 +11,7 @@ from ..._arrays import Array
 from ...errors import InputError
 from ...linalg.basics import (
     all_finite,
+    can_branch,
     congruence,
     field_view,
     from_real_gram,
@@ -23,7 +24,8 @@ from ...linalg.defects import condition
 from ...linalg.factor import invert_lower
 from ...linalg.rows import inner_products
 from ..failures import Status
-from .base import Frame, Samples, inverse_or_zero, joined, total
+from .base import Frame, Samples, View, inverse_or_zero, joined, total
+from .outers import LARGEST_OUTER, outer_products, outer_view
 
 # Below this condition, whitening a sum is as accurate as summing whitened samples.
 _MILD_CONDITION = 1e4
@@ -41,6 +43,8 @@ class Filled(NamedTuple):
 class VectorSamples(Samples):
     event_dims = 1
     has_location = True
+    outers: Tensor | None = None
+    _batched = (*Samples._batched, "outers")
 
     @staticmethod
     def check_shape(shape: tuple[int, ...], name: str) -> None:
@@ -69,6 +73,10 @@ class VectorSamples(Samples):
             share = self.shares().masked_fill(flags, 0)
             remaining = self.ranks.sum(share.sum(-1, keepdim=True))
             other.share = share / remaining.masked_fill(remaining == 0, 1)
+        # Products square the condition, which double precision can afford for single's data.
+        is_single = self.result_dtype != self.dtype and self.is_complete and self.resident
+        if is_single and self.p <= LARGEST_OUTER and not can_branch(block := other._pieces[0]):
+            other.outers = outer_products(field_view(block.mT, self.c == 2))
         return other
 
     @torch.no_grad()
@@ -154,7 +162,9 @@ class VectorSamples(Samples):
     def amplification(self, condition: Tensor) -> Tensor:
         return condition.sqrt()
 
-    def view(self, frame: Frame, shrinkage: Tensor | None = None) -> "VectorView":
+    def view(self, frame: Frame, shrinkage: Tensor | None = None) -> View:
+        if self.outers is not None:
+            return outer_view(self.outers, self.ranks, frame.whitener, shrinkage)
         return VectorView(self, frame, shrinkage)
 
 
