@@ -17,7 +17,7 @@ from ..fitting.failures import Status
 from ..linalg.basics import apply_to_rows, identity_like
 from ..linalg.factor import whitener
 from .calibration import Clutter, p_values
-from .statistics import AMF, ANMF, RX, Detector
+from .statistics import Detector
 
 VectorFit = EllipticalFit | WindowFit
 _DRAWS = 8192
@@ -98,7 +98,7 @@ def _detect(detector: Detector, x: Any, steering: Any, fit: VectorFit, draws: in
     scatter, lost = fit.scaled_scatter(), fit.status > Status.NOT_CONVERGED
     dtype = torch.promote_types(as_tensor(x, "x").dtype, scatter.dtype).to_real()
     cells = _vectors(x, "x", scatter, lost if lost.any() else None)
-    steering = cells.new_ones(cells.shape[-1]) if detector is RX else steering
+    steering = cells.new_ones(cells.shape[-1]) if detector is Detector.RX else steering
     steering = _vectors(steering, "steering", scatter)
     if (zero := (steering == 0).all(-1)).any():
         raise InputError(f"{first('steering', zero)} is zero, and has no direction.")
@@ -127,7 +127,7 @@ def anmf(x: Any, steering: Any, fit: VectorFit, *, draws: int = _DRAWS) -> Detec
         draws: where no formula gives the p-value, the cells that are simulated for each problem.
             No p-value is then below about 1/draws.
     """
-    return _detect(ANMF, x, steering, fit, draws)
+    return _detect(Detector.ANMF, x, steering, fit, draws)
 
 
 def amf(x: Any, steering: Any, fit: VectorFit, *, draws: int = _DRAWS) -> Detection:
@@ -137,9 +137,9 @@ def amf(x: Any, steering: Any, fit: VectorFit, *, draws: int = _DRAWS) -> Detect
     for Tyler and the compound Gaussian, of Student's law with the textures that the fit saw; and
     otherwise for Gaussian clutter.
     """
-    return _detect(AMF, x, steering, fit, draws)
+    return _detect(Detector.AMF, x, steering, fit, draws)
 
 
 def rx(x: Any, fit: VectorFit, *, draws: int = _DRAWS) -> Detection:
     """Reed and Xiaoli's zᴴΣ⁻¹z, for a target of any signature. The rest is as in ``amf``."""
-    return _detect(RX, x, None, fit, draws)
+    return _detect(Detector.RX, x, None, fit, draws)

@@ -1,6 +1,6 @@
 """The detectors' statistics, and their laws under a sample covariance of Gaussian vectors."""
 
-from collections.abc import Callable
+import enum
 from typing import NamedTuple
 
 import numpy as np
@@ -40,40 +40,31 @@ class Sample(NamedTuple):
         return self.ratio_survival(ratios, 1) @ _WIDTHS / _WIDTHS.sum()
 
 
-def _matched(cells: Tensor, steering: Tensor) -> Tensor:
-    overlap = torch.einsum("...i,...i->...", steering.conj(), cells)
-    return real_product(overlap, overlap) / squared_norm(steering)
+class Detector(enum.Enum):
+    ANMF, AMF, RX = range(3)
 
+    @property
+    def has_scale(self) -> bool:
+        return self is not Detector.ANMF
 
-def _normalized(cells: Tensor, steering: Tensor) -> Tensor:
-    power = squared_norm(cells)
-    return (_matched(cells, steering) / power.masked_fill(power == 0, 1)).clamp_max(1)
+    def statistic(self, cells: Tensor, steering: Tensor) -> Tensor:
+        """Of whitened cells and steering vectors."""
+        if self is Detector.RX:
+            return squared_norm(cells)
+        overlap = torch.einsum("...i,...i->...", steering.conj(), cells)
+        matched = real_product(overlap, overlap) / squared_norm(steering)
+        if self is Detector.AMF:
+            return matched
+        power = squared_norm(cells)
+        return (matched / power.masked_fill(power == 0, 1)).clamp_max(1)
 
+    def odds(self, statistic: Tensor) -> Tensor:
+        """The statistic on the scale (0, ∞)."""
+        return statistic if self.has_scale else statistic / (1 - statistic)
 
-class Detector(NamedTuple):
-    # Of whitened cells and steering vectors.
-    statistic: Callable[[Tensor, Tensor], Tensor]
-    # The statistic on the scale (0, ∞), and its survival function there.
-    odds: Callable[[Tensor], Tensor]
-    survival: Callable[[np.ndarray, Sample], np.ndarray]
-    has_scale: bool
-
-
-ANMF = Detector(
-    _normalized,
-    lambda x: x / (1 - x),
-    lambda x, law: law.matched_survival(np.outer(x, 1 - law.loss_factors())),
-    False,
-)
-AMF = Detector(
-    _matched,
-    lambda x: x,
-    lambda x, law: law.matched_survival(np.outer(x / law.inflation, law.loss_factors())),
-    True,
-)
-RX = Detector(
-    lambda cells, steering: squared_norm(cells),
-    lambda x: x,
-    lambda x, law: law.ratio_survival(x / law.inflation, law.p),
-    True,
-)
+    def survival(self, odds: np.ndarray, law: Sample) -> np.ndarray:
+        if self is Detector.RX:
+            return law.ratio_survival(odds / law.inflation, law.p)
+        if self is Detector.AMF:
+            return law.matched_survival(np.outer(odds / law.inflation, law.loss_factors()))
+        return law.matched_survival(np.outer(odds, 1 - law.loss_factors()))

@@ -124,6 +124,8 @@ def omnibus_test(
     S = as_tensor(S, "S")
     request = wishart_request("S", S, n, family)
     request.kind.check_shape(tuple(S.shape), "S")
+    if not S.shape[-3]:
+        raise InputError(f"S has no dates: its shape is {tuple(S.shape)}. Give it one at least.")
     given = S.real.new_ones(S.shape[-3]) if sample_weight is None else sample_weight
     weights = as_weights(given, "sample_weight", S.shape[-3], S.device)
     n = as_companion(above(n, 0, "n", "positive"), "n", torch.float64, S.device)

@@ -65,7 +65,7 @@ def fit_without_collapse(batch: Batch) -> tuple[Batch, Solution]:
     request = batch.request
     if isinstance(request.structure, Ranked) and not batch.family.weighs_alike:
         few = torch.as_tensor(batch.effective_count() <= 2 * batch.p, device=batch.home).view(-1)
-        if batch.size and few.any():
+        if batch.size and any(batch.counts) and few.any():
             return batch, raised(batch, _of_low_rank(batch, few))
     is_plain = request.structure.is_dense and batch.rows.shrinkage is None
     if is_plain and not request.kind.is_complete and batch.settings.max_iter is None:

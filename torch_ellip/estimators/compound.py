@@ -44,7 +44,7 @@ def _pilot(batch: Batch, tracked: bool) -> Solution:
     tyler = fit(batch)
     # With few samples Tyler's estimate may not exist, but one with lighter tails does.
     few = ((tyler.verdicts > 0)[:, None] & (batch.effective_count() <= 2 * batch.p + 4))[:, 0]
-    if not few.any():
+    if batch.location != "joint" or not few.any():
         return tyler
     other = fit(batch.with_family(StudentT(4.0 * batch.c * batch.p)))
     whitener, forms = other.values.whitener, other.values.forms
@@ -131,7 +131,8 @@ def compound_fit(request: Request, regularization: Any, settings: Settings) -> C
 
     batch = as_batch(ranks.together(checked), settings._replace(exact=True))
     (given,) = batch.rows.parameters
-    if given is None and is_chosen(request.shrinkage) and request.structure.is_dense and batch.size:
+    is_plain = is_auto(regularization) and request.structure.is_dense and batch.size
+    if is_plain and is_chosen(request.shrinkage):
         return _from_held_out_weights(batch.with_family(Tyler()))
     batch = with_choices(batch.with_family(Tyler()))
     pilot = _pilot(batch, batch.tracked and given is None)

@@ -4,7 +4,8 @@ With n near p, a sample draws the estimate so far toward itself that its own dis
 all look alike, the tails look light, and the scale is off. So a pilot fit is reweighted twice.
 """
 
-from typing import Any, NamedTuple
+from functools import partial
+from typing import Any, NamedTuple, cast
 
 import torch
 from torch import Tensor
@@ -15,9 +16,9 @@ from ..fitting.batch import Batch
 from ..fitting.chunks import merged, problems, where_true
 from ..fitting.engine import fit, raised
 from ..fitting.equations import balanced_forms
-from ..fitting.failures import is_lost
+from ..fitting.failures import Status, is_lost, status_of
 from ..fitting.problem import Problem
-from ..fitting.samples import Frame, VectorSamples
+from ..fitting.samples import Frame, Samples, VectorSamples
 from ..fitting.solution import Solution, Values, unknown_values
 from ..fitting.structures import Dense
 from ..fitting.unknowns import with_best_unknowns
@@ -32,53 +33,76 @@ from ..linalg.basics import (
     trace,
 )
 from ..linalg.factor import cholesky, whitener
-from ..solver.loop import choose
+from ..solver.loop import choose, either
 from .any_rank import outer
 from .nonlinear import nonlinear_scatter
-from .shrinkage import best_amount, least_amount, mildly_shrunk, pilot_family, with_choices
+from .repeats import Repeats
+from .shrinkage import (
+    FEW,
+    best_amount,
+    least_amount,
+    left_out_amount,
+    mildly_shrunk,
+    pilot_family,
+    with_choices,
+)
 from .units import with_units
 
 _ROUNDS = 2
-# With fewer samples a channel, unknown tails are judged by held-out distances, and the family's own
-# fit is no safe pilot.
-_FEW = 5
 # The least form, relative to the typical one. Tyler's weight is infinite at the location.
 _NEAREST = 1e-6
+# In this many real dimensions, no repeated sample lies this near the location by chance.
+_HOLIDAY_DIMENSIONS, _HOLIDAY_FORM = 10, 0.1
 
 
 class _Moments(NamedTuple):
     origin: Tensor | None
     scatter: Tensor
-    # Each sample's weight in the scatter, and its leverage on the location.
     mass: Tensor
-    leverage: Tensor | float
+    # Of each sample with its twins: its leverage on the location, and what leaving it out takes
+    # from the scatter.
+    leverage: Tensor
+    loss: Tensor
 
 
-def _moments(problem: Problem, forms: Tensor, at_mean: bool) -> _Moments:
+def _moments(problem: Problem, forms: Tensor, at_mean: bool, multiples: Tensor) -> _Moments:
     samples, family, share = problem.samples, problem.family, problem.samples.shares()
     weights = family.weight(forms, problem.d)
     origin, mass = None, weights * share
-    leverage: Tensor | float = 0.0
+    leverage = torch.zeros_like(mass)
     if problem.free_location or at_mean:
         pulls = torch.ones_like(forms) if at_mean else family.location_weight(forms, problem.d)
         pulls = weights if pulls is None else pulls
         origin = None if at_mean else samples.middle(pulls * share)
         leverage = pulls.square() / weights.abs().clamp_min(1e-300)
-        leverage = (leverage * share / samples.mean(leverage)).clamp_max(0.99)
-    return _Moments(origin, hermitian(samples.sum(mass, Frame(mass, origin))), mass, leverage)
+        leverage = (leverage * share * multiples / samples.mean(leverage)).clamp_max(0.99)
+    scatter = hermitian(samples.sum(mass, Frame(mass, origin)))
+    return _Moments(origin, scatter, mass, leverage, mass * multiples / (1 - leverage))
+
+
+def _typical(samples: Samples, forms: Tensor) -> Tensor:
+    return (samples.mean_log(forms) / samples.mean((forms > SMALLEST_FORM).double())).exp()
 
 
 def _floored(problem: Problem, forms: Tensor) -> Tensor:
-    samples = problem.samples
-    level = samples.mean_log(forms) / samples.mean((forms > SMALLEST_FORM).double())
-    return forms + _NEAREST * level.exp()
+    return forms + _NEAREST * _typical(problem.samples, forms)
+
+
+def _without_holidays(problem: Problem, forms: Tensor, repeats: Repeats) -> Samples:
+    """Repeated rows at the location, such as a closed market's, would collapse a law's scale."""
+    samples, family = problem.samples, problem.family
+    has_tails = family.has_loss and not family.weighs_alike
+    if not has_tails or samples.c * samples.p < _HOLIDAY_DIMENSIONS:
+        return samples
+    near = (repeats.multiples > 1) & (forms < _HOLIDAY_FORM * _typical(samples, forms))
+    return samples.without(near)
 
 
 def _left_out(problem: Problem, moments: _Moments, amount: Tensor) -> Tensor:
     """Each sample's form under the shrunk scatter of the others, by Sherman and Morrison."""
     frame = Frame(whitener(shrink(moments.scatter, amount.view(-1))), moments.origin)
     forms, rest = problem.samples.view(frame).forms, 1 - moments.leverage
-    leverage = (1 - amount) * moments.mass * forms / (problem.samples.c * rest)
+    leverage = (1 - amount) * moments.loss * forms / problem.samples.c
     return forms / (rest**2 * (1 - leverage).clamp_min(1e-12))
 
 
@@ -109,24 +133,27 @@ def _reweighted(
     assert pilot.whitener is not None and pilot.forms is not None
     at_mean, located = batch.location == "mean", batch.location != "known"
     origin = real_view(pilot.location).unsqueeze(-1) if problem.free_location else None
-    samples, unseen, missing = problem.samples.filled(Frame(pilot.whitener, origin))
+    repeats = Repeats.of(problem.samples)
+    samples = cast(VectorSamples, _without_holidays(problem, pilot.forms, repeats))
+    samples, unseen, missing = samples.filled(Frame(pilot.whitener, origin))
     problem = problem._replace(samples=samples)
-    count = (count - int(located) + pilot.forms.new_zeros(samples.size, 1)).clamp_min(1)
+    repeats = repeats.where(count + pilot.forms.new_zeros(samples.size, 1) < FEW * batch.p)
+    count = (repeats.effective_count(samples) - int(located)).clamp_min(1)
     # What the gaps hide, relative to what is seen, stays as in the pilot.
-    unseen = (
-        unseen
-        / trace(samples.sum(pilot.weights * samples.share, Frame(unseen, origin)))[:, None, None]
-    )
+    seen = samples.sum(pilot.weights * samples.share, Frame(unseen, origin))
+    unseen = unseen / trace(seen)[:, None, None]
     known, forms = problem._replace(family=Tyler()), pilot.forms
     if not problem.family.weighs_alike:
         forms = problem.d / pilot.weights.abs().clamp_min(1e-300)
         forms = _floored(problem, forms.where(pilot.weights != 0, pilot.forms))
 
     def moments_at(known: Problem, forms: Tensor) -> tuple[_Moments, Tensor, Tensor]:
-        found = _moments(known, forms, at_mean)
+        found = _moments(known, forms, at_mean, repeats.multiples)
         hidden = unseen * trace(found.scatter)[:, None, None]
         found = found._replace(scatter=found.scatter + hidden)
-        return found, hidden, best_amount(found.scatter, count, batch.c, batch.dtype)
+        exact = partial(left_out_amount, samples, found.origin, found.scatter, found.loss, count)
+        rough = partial(best_amount, found.scatter, count, batch.c, batch.dtype)
+        return found, hidden, either(count < 2 * batch.p, exact, rough)
 
     if problem.family.weighs_alike:
         known = problem
@@ -141,7 +168,9 @@ def _reweighted(
 
     moments, hidden, amount = moments_at(known, forms)
     if is_final and batch.request.shrinkage == "nonlinear":
-        scatter = nonlinear_scatter(samples, moments.mass, moments.scatter, located, hidden)
+        scatter = nonlinear_scatter(
+            samples, moments.mass, moments.scatter, located, hidden, repeats.firsts
+        )
         scatter = shrink(scatter, 0 * amount.view(-1) + least_amount(batch.p, batch.dtype))
     else:
         scatter = shrink(moments.scatter, amount.view(-1))
@@ -156,20 +185,26 @@ def _reweighted(
 
 def has_few(batch: Batch) -> Tensor:
     """``(B,)``. Gaps count as few samples, since a filled sample also hides its own distance."""
-    few = torch.as_tensor(batch.effective_count() < _FEW * batch.p, device=batch.home)
+    few = torch.as_tensor(batch.effective_count() < FEW * batch.p, device=batch.home)
     return (few | (not batch.request.kind.is_complete)).reshape(-1).expand(batch.size)
 
 
 def _pilot(batch: Batch) -> Solution:
+    """The family's own fit, unless the samples are few or it degenerates."""
     few = has_few(batch) & (not batch.family.weighs_alike)
-    batch = mildly_shrunk(batch)._replace(settings=batch.settings._replace(exact=True))
-    safe = batch._replace(settings=batch.settings._replace(method="auto"))
+    quiet = mildly_shrunk(batch)._replace(
+        settings=batch.settings._replace(exact=True, on_failure="mask")
+    )
+    safe = quiet._replace(settings=quiet.settings._replace(method="auto"))
     safe = safe.with_family(pilot_family(batch))
-    if few.all() or not few.any():
-        return fit(safe if few.any() else batch)
-    masked = (fit(x._replace(settings=x.settings.for_pilot())) for x in (safe, batch))
-    both = [x._replace(values=x.values._replace(unknowns=()), state=None) for x in masked]
-    return raised(batch, choose(few, *(x._replace(scale_variance=None) for x in both)))
+    found = fit(safe if few.all() else quiet)
+    if not few.all() and (unsafe := few | (status_of(found.verdicts) == Status.DEGENERATE)).any():
+        plain: Any = {"state": None, "scale_variance": None, "history": None}
+        both = (
+            x._replace(values=x.values._replace(unknowns=()), **plain) for x in (fit(safe), found)
+        )
+        found = choose(unsafe, *both)._replace(history=found.history)
+    return raised(batch, found)
 
 
 def reweighted_fit(batch: Batch, is_final: bool = True) -> tuple[Batch, Solution]:
@@ -191,9 +226,8 @@ def reweighted_fit(batch: Batch, is_final: bool = True) -> tuple[Batch, Solution
 def held_out_values(batch: Batch) -> Values:
     """Those of a dense fit under "auto", with NaN where it fails."""
     dense = batch._replace(request=batch.request._replace(structure=Dense()))
-    return reweighted_fit(dense._replace(settings=batch.settings.for_pilot()), is_final=False)[
-        1
-    ].values
+    _, solution = reweighted_fit(dense._replace(settings=batch.settings.for_pilot()), False)
+    return solution.values
 
 
 def with_held_out_tails(batch: Batch) -> tuple[Batch, tuple[Tensor, ...]]:

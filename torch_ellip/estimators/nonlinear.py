@@ -29,22 +29,28 @@ def _pooled(variances: Tensor, values: Tensor) -> Tensor:
     return torch.where(null, mean, variances)
 
 
-def _folds(samples: VectorSamples) -> Tensor:
-    """By each sample's place among those that count, over all ranks."""
-    counted, ranks = (samples.shares() > 0).long(), samples.ranks
+def _folds(samples: VectorSamples, firsts: Tensor) -> Tensor:
+    """By each sample's place among those that count, over all ranks. Twins share a fold."""
+    is_first = firsts == torch.arange(samples.count, device=samples.device)
+    counted, ranks = ((samples.shares() > 0) & is_first).long(), samples.ranks
     later = torch.arange(ranks.size, device=samples.device) > ranks.rank
     before = ranks.sum(counted.sum(-1, keepdim=True) * later)[:, ranks.rank, None]
-    return (before + counted.cumsum(-1)) % _FOLDS
+    return (before + counted.cumsum(-1).gather(-1, firsts)) % _FOLDS
 
 
 def nonlinear_scatter(
-    samples: VectorSamples, mass: Tensor, scatter: Tensor, located: bool, unseen: Tensor | float
+    samples: VectorSamples,
+    mass: Tensor,
+    scatter: Tensor,
+    located: bool,
+    unseen: Tensor,
+    firsts: Tensor,
 ) -> Tensor:
     """``scatter``'s eigenvectors, with the variances that held-out samples show at each rank.
 
     ``scatter`` is the sum of the samples under ``mass``, plus what gaps leave ``unseen``.
     """
-    folds, variances = _folds(samples), scatter.real.new_zeros(scatter.shape[:-1])
+    folds, variances = _folds(samples, firsts), scatter.real.new_zeros(scatter.shape[:-1])
     for fold in range(_FOLDS):
         held, rest = mass * (folds == fold), mass * (folds != fold)
         frame = Frame(scatter, samples.middle(rest) if located else None)

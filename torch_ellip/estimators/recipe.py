@@ -52,6 +52,13 @@ class Fitted(NamedTuple):
         return about_known(samples, self.location, self.shape, index), weights
 
 
+def _is_uneven(batch: Batch) -> bool:
+    weights = batch.rows.sample_weight
+    if weights is None or not weights.numel() or batch.ranks.size > 1:
+        return False
+    return bool(((weights > 0) & (weights < weights.amax(-1, keepdim=True))).any())
+
+
 class Recipe(NamedTuple):
     family: Family
     # "joint", "mean" or "known".
@@ -59,7 +66,7 @@ class Recipe(NamedTuple):
     # The rule that chose it, if one did.
     shrinkage: str | None
     structure: Structure
-    # From problems' numbers to their samples and weights. Only shrinkage or a structure needs it.
+    # From problems' numbers to their samples and weights. None if the count says enough.
     samples: Callable[[Tensor], tuple[Tensor, Tensor | None]] | None
     is_compound: bool = False
     # Why no simulation would be like it.
@@ -71,7 +78,9 @@ class Recipe(NamedTuple):
         rule = request.shrinkage if isinstance(request.shrinkage, str) else None
         if not request.kind.is_complete:
             objection = "it had gaps. Fit complete samples."
-        elif batch.rows.shrinkage is not None or not request.structure.is_dense:
+        elif (
+            batch.rows.shrinkage is not None or not request.structure.is_dense or _is_uneven(batch)
+        ):
             samples = Fitted.of(batch).at
             if batch.ranks.size > 1:
                 objection = "its samples lie on several ranks. Fit them on one."

@@ -12,15 +12,20 @@ from ..families import Family, Gaussian, StudentT, Tyler
 from ..fitting.batch import Batch
 from ..fitting.engine import fit
 from ..fitting.problem import Problem
-from ..fitting.samples import Frame
+from ..fitting.samples import Frame, VectorSamples
+from ..fitting.samples.base import total
 from ..fitting.solution import Solution
 from ..fitting.structures import Dense
 from ..fitting.structures.low_rank import Ranked
-from ..linalg.basics import frobenius_inner, shrink, trace
+from ..linalg.basics import frobenius_inner, real_embedding, shrink, trace
+from ..linalg.eigenpairs import eigenpairs
 from ..linalg.functions import eigenvalues
 from .pilots import from_pilot
+from .repeats import Repeats
 from .units import with_units
 
+# With fewer samples a channel, one's own distance misleads, and so do its repeats.
+FEW = 5
 _PILOT_RANGE = (1e-3, 0.5)
 _CANDIDATES, _LARGEST_LOGIT = 64, 7.0
 
@@ -30,22 +35,55 @@ def least_amount(p: int, dtype: torch.dtype) -> float:
     return max(4 * p * torch.finfo(dtype).eps, 1e-9)
 
 
+def _candidates(values: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+    """The amounts, and under each the eigenvalues ``(B, p)`` that have mean 1."""
+    ends = math.log(least_amount(values.shape[-1], dtype)), _LARGEST_LOGIT
+    amounts = torch.linspace(*ends, _CANDIDATES, dtype=values.dtype, device=values.device).sigmoid()
+    return amounts, torch.lerp(values.clamp_min(0).unsqueeze(-1), values.new_ones(()), amounts)
+
+
+def _surprise(forms: Tensor, leverage: Tensor, p: int) -> Tensor:
+    """Less log det Σ, −log of the density of a left-out sample's direction, over c/2."""
+    return p * forms.clamp_min(1e-300).log() - (p - 1) * (1 - leverage).clamp_min(1e-12).log()
+
+
+def _likeliest(amounts: Tensor, losses: Tensor, count: Tensor, c: int) -> Tensor:
+    """The candidates are averaged by their likelihood, which keeps ρ smooth."""
+    return ((-c / 2 * count * losses).softmax(-1) * amounts).sum(-1, keepdim=True)
+
+
 def best_amount(scatter: Tensor, count: Tensor, c: int, dtype: torch.dtype) -> Tensor:
     """The ρ ``(B, 1)`` under which a new sample's direction is likeliest.
 
     That is what a detector or a portfolio needs, since both use the inverse. Leaving each of
-    ``count`` samples out is approximated with their mean leverage, as in generalized
-    cross-validation. The candidates are averaged by their likelihood, which keeps ρ smooth.
+    ``count`` samples out is approximated with their mean leverage.
     """
     p = scatter.shape[-1]
-    values = eigenvalues(scatter * (p / trace(scatter))[:, None, None]).clamp_min(0).unsqueeze(-1)
-    ends = math.log(least_amount(p, dtype)), _LARGEST_LOGIT
-    amounts = torch.linspace(*ends, _CANDIDATES, dtype=values.dtype, device=values.device).sigmoid()
-    shrunk = torch.lerp(values, values.new_ones(()), amounts)
-    forms = (values / shrunk).sum(1)
-    rest = (1 - (1 - amounts) * forms / count).clamp_min(1e-12)
-    losses = shrunk.log().sum(1) + p * forms.log() - (p - 1) * rest.log()
-    return ((-c / 2 * count * losses).softmax(-1) * amounts).sum(-1, keepdim=True)
+    values = eigenvalues(scatter * (p / trace(scatter))[:, None, None]).clamp_min(0)
+    amounts, shrunk = _candidates(values, dtype)
+    forms = (values.unsqueeze(-1) / shrunk).sum(1)
+    losses = shrunk.log().sum(1) + _surprise(forms, (1 - amounts) * forms / count, p)
+    return _likeliest(amounts, losses, count, c)
+
+
+def left_out_amount(
+    samples: VectorSamples, origin: Tensor | None, scatter: Tensor, mass: Tensor, count: Tensor
+) -> Tensor:
+    """``best_amount`` with each sample's own leverage, so that a few near twins cannot set it."""
+    p, size = samples.p, trace(scatter)[:, None, None] / samples.p
+    values, vectors = eigenpairs(scatter / size)
+    amounts, shrunk = _candidates(values, samples.result_dtype)
+    turn, losses = real_embedding(vectors.mH / size.sqrt()), []
+    for block, own, share in zip(
+        samples.centred(origin), *map(samples.parts, (mass, samples.shares()))
+    ):
+        powers = turn.bmm(block).square().unflatten(1, (p, -1)).sum(2)
+        forms = powers.mT.bmm(shrunk.reciprocal())
+        losses.append(
+            share.unsqueeze(1).bmm(_surprise(forms, (1 - amounts) * own.unsqueeze(-1) * forms, p))
+        )
+    mean = samples.ranks.sum(total(losses)).squeeze(1)
+    return _likeliest(amounts, shrunk.log().sum(1) + mean, count, samples.c)
 
 
 def mildly_shrunk(batch: Batch) -> Batch:
@@ -86,6 +124,7 @@ def _mean_and_count(
     unit = trace(mean).unsqueeze(-1)
     mean, count = mean / unit.unsqueeze(-1), count + 0 * unit
     if samples.has_location:
+        count = Repeats.of(samples).where(count < FEW * samples.p).effective_count(samples)
         return mean, (count - int(located)).clamp_min(1)
     norm2 = frobenius_inner(mean, mean).unsqueeze(-1)
     spread = samples.mean((weights / unit).square() * samples.squared_norms(Frame(mass))) - norm2
@@ -108,7 +147,7 @@ def _structured_mean(batch: Batch, pilot: Solution) -> Tensor:
 def with_choices(batch: Batch) -> Batch:
     """The batch with the rank, and for "auto" the amount, that a pilot fit suggests."""
     structure, shrinks = batch.request.structure, isinstance(batch.request.shrinkage, str)
-    if shrinks and batch.request.shrinkage == "nonlinear":
+    if shrinks and batch.request.shrinkage == "nonlinear" and batch.size:
         raise InputError(
             'shrinkage="nonlinear" is for vectors, with no structure or regularization. Use "auto".'
         )

@@ -113,6 +113,12 @@ class Population:
         """The mean of log q, in which a sample at the location counts as 0."""
         return self.mean(q, lambda part: part.masked_fill(part <= SMALLEST_FORM, 1).log())
 
+    def without(self, flags: Tensor) -> Self:
+        other, share = copy.copy(self), self.shares().masked_fill(flags, 0)
+        remaining = self.ranks.sum(share.sum(-1, keepdim=True))
+        other.share = share / remaining.masked_fill(remaining == 0, 1)
+        return other
+
     def least(self, values: Tensor) -> Tensor:
         """The minimum ``(B, 1)`` over the samples of positive weight."""
         if isinstance(self.share, Tensor):

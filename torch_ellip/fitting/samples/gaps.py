@@ -51,6 +51,13 @@ class GappedVectors(VectorSamples):
         )
         return real_view(torch.where(self.missing, sums / mass.clamp_min(1e-300), rows)).mT
 
+    def too_few(self, needed: int) -> tuple[Tensor, Tensor] | None:
+        """A structure could fit a channel that is seldom seen exactly, as if it had no noise."""
+        if needed >= self.p:
+            return super().too_few(needed)
+        counts = self.ranks.sum(((self.shares() > 0).unsqueeze(-1) & ~self.missing).sum(1)).amin(-1)
+        return counts <= needed, counts
+
     def presence(self) -> Tensor:
         return ~self.missing.mT
 

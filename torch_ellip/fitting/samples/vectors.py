@@ -70,9 +70,7 @@ class VectorSamples(Samples):
         if self.resident and other.centre is not None:
             other._pieces = [self._pieces[0] - other.centre]
         if directional and self.ranks.max((flags := other._at_centre(at_mean)).any().long()):
-            share = self.shares().masked_fill(flags, 0)
-            remaining = self.ranks.sum(share.sum(-1, keepdim=True))
-            other.share = share / remaining.masked_fill(remaining == 0, 1)
+            other = other.without(flags)
         # Products square the condition, which double precision can afford for single's data.
         is_single = self.result_dtype != self.dtype and self.is_complete and self.resident
         if is_single and self.p <= LARGEST_OUTER and not can_branch(block := other._pieces[0]):
