@@ -1,3 +1,5 @@
+import pickle
+
 import pytest
 import torch
 from support import C128, STUDENT, assert_close, forms, gradcheck, spd, vectors
@@ -86,6 +88,15 @@ def test_simulation_calibrates_shrinkage_and_structure(n, options):
     assert anmf(X[:, 0], X[0, 0], fit, draws=256).p_value.min() >= 1 / 257
     assert torch.equal(torch.get_rng_state(), state)
     assert 0.4 < alarms(anmf, fit, scatter, 5.0, 0.05, draws=2048) < 1.6
+
+
+def test_forgetting_weights_are_simulated_as_they_are():
+    scatter = correlated(8, C128)
+    X = vectors(600, 24, 8, dtype=C128, nu=GAUSSIAN, scatter=scatter)
+    fit = te.fit_elliptical(X, location=0, sample_weight=0.85 ** torch.arange(24))
+    assert 0.7 < alarms(amf, fit, scatter, GAUSSIAN, 0.02, 30, draws=2048) < 1.3
+    found = pickle.loads(pickle.dumps(rx(X[:, 0], fit, draws=256)))
+    assert found.p_value.shape == (600,)
 
 
 def test_shrunk_windows_are_calibrated_and_changed_samples_are_noticed():

@@ -49,10 +49,7 @@ def full_precision(device: torch.device) -> contextlib.AbstractContextManager[An
     """Within it, products keep their inputs' precision. The caller's settings stay as they are."""
     kind = device.type
     casts = kind in ("cpu", "cuda") and torch.is_autocast_enabled(kind)
-    if torch.compiler.is_compiling():
-        cuts = torch.get_float32_matmul_precision() != "highest"
-    else:
-        cuts = _cuts_digits(kind)
+    cuts = _cuts_digits(kind)
     return _guarded(kind, casts, cuts) if casts or cuts else _NOTHING
 
 

@@ -72,6 +72,10 @@ def test_what_is_still_refused():
         te.fit_elliptical(X)
     with pytest.raises(te.InputError, match=r"rank 2 of 3"):
         te.fit_elliptical(X * torch.tensor([1, torch.nan, 1]), **OMIT)
+    late = vectors(60, 12)
+    late[2:, 0] = torch.nan
+    with pytest.raises(te.InputError, match="2 usable"):
+        te.fit_elliptical(late, structure=te.structures.Factor(2), **OMIT)
     X[4, 1] = torch.inf
     with pytest.raises(te.InputError, match=r"X\[4\] holds NaN or infinity"):
         te.fit_elliptical(X, **OMIT)

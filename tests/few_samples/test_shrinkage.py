@@ -132,6 +132,30 @@ def test_a_bad_problem_is_named_or_masked(rule):
     assert X.grad.isfinite().all() and not X.grad[1].any()
 
 
+@each_rule
+@pytest.mark.parametrize("family", [te.Gaussian(), te.StudentT(), te.Tyler()], ids=repr)
+def test_repeated_rows_count_as_weights(family, rule):
+    X, counts = vectors(20, 40, scatter=spd(40, condition=100)), 1 + torch.arange(20) % 3
+    weighted = te.fit_elliptical(X, family, shrinkage=rule, sample_weight=counts)
+    repeated = te.fit_elliptical(X.repeat_interleave(counts, 0), family, shrinkage=rule)
+    assert_close(repeated.scatter, weighted.scatter, 1e-5)
+    near = te.fit_elliptical(
+        torch.cat([X, X[:2] + 1e-3 * torch.randn(2, 40)]), family, shrinkage=rule
+    )
+    assert_close(
+        near.scaled_scatter(), te.fit_elliptical(X, family, shrinkage=rule).scaled_scatter(), 0.5
+    )
+
+
+@pytest.mark.parametrize("family", [te.StudentT(4), te.StudentT()], ids=repr)
+@pytest.mark.parametrize("p", [15, 100])
+def test_holidays_do_not_collapse_a_law(p, family):
+    X = vectors(100, p) + 0.02
+    expected = te.fit_elliptical(X, family, shrinkage="auto").scatter
+    found = te.fit_elliptical(torch.cat([X, 0 * X[:8]]), family, shrinkage="auto").scatter
+    assert_close(found, expected, 0.15)
+
+
 def test_the_monotone_fit_is_scipys():
     values = torch.randn(5, 30, dtype=F64)
     expected = [scipy.optimize.isotonic_regression(x, increasing=False).x for x in array(values)]

@@ -121,29 +121,37 @@ def _statistics(fit: EllipticalFit, cells: Tensor, steering: Tensor, detector: D
     return found.expand(-1, -1, steering.shape[-2], -1)
 
 
-def _simulated(clutter: Clutter, steering: Tensor, detector: Detector, draws: int) -> Tensor:
+def _simulated(
+    clutter: Clutter, weights: Tensor, steering: Tensor, detector: Detector, draws: int
+) -> Tensor:
     """Statistics ``(B, S, draws)`` for steering ``(B, S, p)``."""
     sets = max(1, draws // _CELLS_TO_A_FIT)
-    count, parts = int(clutter.samples.max().round()), []
+    count, parts = weights.shape[-1], []
     reals = len(steering) * (count + _CELLS_TO_A_FIT) * steering.shape[-1]
     length = max(1, _REALS // reals)
-    present = torch.arange(count, device=steering.device) < clutter.samples.round().unsqueeze(-1)
     for start in range(0, sets, length):
         drawn = clutter.draw(min(length, sets - start), count + _CELLS_TO_A_FIT)
-        fit = clutter.refitted(drawn[..., :count, :], None if present.all() else present)
+        fit = clutter.refitted(drawn[..., :count, :], None if (weights == 1).all() else weights)
         parts.append(_statistics(fit, drawn[..., count:, :], steering, detector))
     return torch.cat(parts).permute(1, 2, 0, 3).flatten(-2)
 
 
-def _held_out(clutter: Clutter, steering: Tensor, detector: Detector) -> Tensor:
-    """``(B, S, n)``: each fitted sample's statistic under a fit without its fold, or NaN."""
+def _fitted(clutter: Clutter) -> tuple[Tensor, Tensor]:
+    """The samples and their weights: of very many, those that weigh most."""
     assert clutter.recipe.samples is not None
     samples, weights = clutter.recipe.samples(clutter.number)
     weights = samples.real.new_ones(samples.shape[:2]) if weights is None else weights
-    places = (weights > 0).cumsum(-1)
-    weights = weights * (places <= _MOST * samples.shape[-1])
-    length = int(weights.any(0).nonzero().max()) + 1
-    samples, weights, places = samples[:, :length], weights[:, :length], places[:, :length]
+    length = min(int(weights.count_nonzero(-1).max()), _MOST * samples.shape[-1])
+    order = weights.argsort(stable=True, descending=True)[:, :length]
+    return samples.take_along_dim(order.unsqueeze(-1), 1), weights.gather(-1, order)
+
+
+def _held_out(
+    clutter: Clutter, samples: Tensor, weights: Tensor, steering: Tensor, detector: Detector
+) -> Tensor:
+    """``(B, S, n)``: each fitted sample's statistic under a fit without its fold, or NaN."""
+    length = samples.shape[1]
+    places = torch.arange(length, device=samples.device)
     folds = torch.arange(min(_FOLDS, length), device=places.device)[:, None, None]
     held = (places % len(folds) == folds) & (weights > 0)
     found = _statistics(clutter.refitted(samples, weights * ~held), samples, steering, detector)
@@ -156,10 +164,11 @@ def _anchored(clutter: Clutter, steering: Tensor, detector: Detector, draws: int
     Shrinkage and structure smooth the clutter, so a simulation from the fit alone can be wrong
     tenfold along some steering vectors. The level's own error is drawn too.
     """
-    simulated, held = (
-        _simulated(clutter, steering, detector, draws),
-        _held_out(clutter, steering, detector),
-    )
+    samples, weights = _fitted(clutter)
+    simulated = _simulated(clutter, weights, steering, detector, draws)
+    if clutter.is_equivariant:
+        return detector.odds(simulated)
+    held = _held_out(clutter, samples, weights, steering, detector)
     roots, seen = (detector.odds(x).pow(1 / 3) for x in (simulated, held))
     roots, count = roots / roots.nanmean(-1, True), seen.isfinite().sum(-1, True)
     # With few samples, any two held-out statistics share the angle between their samples.
@@ -206,9 +215,9 @@ def _shared(clutter: Clutter, detector: Detector, draws: int, observed: Tensor) 
     if family.weighs_alike or (is_plain and is_usual and clutter.samples >= _MANY * p):
         return _by_formula(clutter, detector, observed)
     identity = identity_like(clutter.scatter)[None]
-    clutter = clutter._replace(scatter=identity, samples=clutter.samples.clamp_max(_MOST * p))
+    weights = clutter.samples.new_ones(1, min(int(clutter.samples), _MOST * p))
     draws = draws * max(1, min(_SHARED_DRAWS, 512 // p))
-    null = _simulated(clutter, identity[:, :1], detector, draws)
+    null = _simulated(clutter._replace(scatter=identity), weights, identity[:, :1], detector, draws)
     return _from_draws(null.flatten(), observed)
 
 
@@ -239,15 +248,14 @@ def p_values(
 
     with torch.random.fork_rng([]):
         torch.default_generator.manual_seed(1)
-        if clutter.is_equivariant:
+        if clutter.recipe.samples is None:
             rounded, kinds = _kinds(clutter)
             for kind in kinds.unique():
                 (own,) = (kinds == kind).nonzero(as_tuple=True)
                 found[own] = _shared(rounded.on(own[:1]), detector, draws, observed[own])
             return found
-        capped = clutter._replace(samples=clutter.samples.clamp_max(_MOST * steering.shape[-1]))
         length = math.ceil(_REALS / (draws * steering.shape[1]))
         for rows in torch.arange(len(found), device=found.device).split(length):
-            null = _anchored(capped.on(rows), steering[rows], detector, draws)
+            null = _anchored(clutter.on(rows), steering[rows], detector, draws)
             found[rows] = _from_draws(null, detector.odds(observed[rows]))
     return found

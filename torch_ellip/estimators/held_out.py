@@ -133,7 +133,10 @@ def _reweighted(
     assert pilot.whitener is not None and pilot.forms is not None
     at_mean, located = batch.location == "mean", batch.location != "known"
     origin = real_view(pilot.location).unsqueeze(-1) if problem.free_location else None
-    repeats = Repeats.of(problem.samples)
+    if problem.samples.resident and 0 < problem.samples.count < FEW * batch.p:
+        repeats = Repeats.of_near(problem.samples, *problem.samples.centred(origin))
+    else:
+        repeats = Repeats.of(problem.samples)
     samples = cast(VectorSamples, _without_holidays(problem, pilot.forms, repeats))
     samples, unseen, missing = samples.filled(Frame(pilot.whitener, origin))
     problem = problem._replace(samples=samples)

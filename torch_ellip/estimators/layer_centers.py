@@ -57,8 +57,7 @@ def robust_center(
     def attempt(data: Tensor, on_failure: str, amount: Any) -> tuple[Tensor, Tensor]:
         """The whitener, and where the fit failed."""
         given = {"sample_weight": weights, "shrinkage": amount}
-        options = {"trusted": True, "exact": True, "lean": True}
-        settings = Settings(on_failure=on_failure, **options)
+        settings = Settings(on_failure=on_failure, trusted=True, exact=True, lean=True)
         if family is None:
             batch, solution, scaled = solve_center(center_request("input", data, **given), settings)
             frames = scaled.whitener

@@ -10,6 +10,8 @@ from ..fitting.samples import Samples
 from ..fitting.samples.base import joined
 
 _ROUNDING = 1e-13
+# Twins' squared distance is below this share of their squared lengths.
+_NEAR = 1e-3
 
 
 class Repeats(NamedTuple):
@@ -32,6 +34,16 @@ class Repeats(NamedTuple):
         reached = pad(share.gather(-1, order).cumsum(-1), (1, 0))
         multiples = (reached.gather(-1, stop) - reached.gather(-1, start)) / share
         return cls(multiples.where((stop > start + 1) & (share > 0), 1), order.gather(-1, start))
+
+    @classmethod
+    @torch.no_grad()
+    def of_near(cls, samples: Samples, rows: Tensor) -> Self:
+        """Of few rows ``(B, d, K)`` about their location, where twins may differ by some noise."""
+        products, share = rows.mT.bmm(rows), samples.shares()
+        lengths = products.diagonal(0, -2, -1)
+        near = 2 * products >= (1 - _NEAR) * (lengths.unsqueeze(-1) + lengths.unsqueeze(-2))
+        mass = near * share.unsqueeze(-2)
+        return cls((mass.sum(-1) / share).where(share > 0, 1), (mass > 0).byte().argmax(-1))
 
     def where(self, flags: Tensor) -> Self:
         """With no repeats in the other problems."""

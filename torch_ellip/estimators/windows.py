@@ -251,6 +251,6 @@ def fit_windows(
     if n is None:
         own = "each window holds its own pixel. Pass fit_windows a guard."
         fields["_recipe"] = fit._recipe._replace(
-            samples=scan.samples, objection=own * (guard is None)
+            samples=fit._recipe.samples and scan.samples, objection=own * (guard is None)
         )
     return WindowFit(family=family, **fields)
