@@ -20,15 +20,15 @@ pytestmark = pytest.mark.host
 
 LAYERS = [
     {"errors", "kernels"},
-    {"_arrays", "_geoopt", "_precision"},
+    {"_arrays", "_geoopt", "_precision", "_typing"},
     {"families", "linalg"},
     {"solver"},
     {"manifolds"},
     {"distributions", "optim"},
     {"fitting"},
     {"estimators", "structures"},
-    {"models"},
-    {"nn", "sklearn", "diagnostics", "detection"},
+    {"models", "detection"},
+    {"nn", "sklearn", "diagnostics"},
     {"plot"},
     {"__init__"},
 ]

@@ -29,7 +29,7 @@ from .families import (
 )
 from .fitting.failures import Status
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __all__ = [
     "BetaPrime",

@@ -2,6 +2,7 @@
 
 import math
 import os
+import sys
 from collections.abc import Iterator
 from typing import Any
 
@@ -37,12 +38,14 @@ def as_array(value: Any, name: str) -> Array:
         if np.ma.is_masked(value):
             value = np.where(value.mask, np.nan, value.data)
         array = np.asarray(value)
+        if array.dtype.kind == "O" and (pandas := sys.modules.get("pandas")):
+            array = np.where(pandas.isna(array), np.nan, array)
         if array.dtype.kind not in "biufc":
             array = array.astype(np.float64)
     except (TypeError, ValueError, RuntimeError) as error:
         raise InputError(
             f"{name} is not a rectangular array of numbers on one device ({error}). Drop what is "
-            "not numeric; pad sets of unequal length, and give the padding a sample_weight of 0."
+            "not numeric; pad sets of unequal length, and give the padding no weight."
         ) from None
     viewable = all(stride >= 0 and stride % array.itemsize == 0 for stride in array.strides)
     if viewable and array.flags.writeable and array.dtype in _FLOATS:

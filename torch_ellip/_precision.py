@@ -8,7 +8,6 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
-from torch.utils._pytree import tree_leaves, tree_map_only
 
 _WIDER = {torch.float32: torch.float64, torch.complex64: torch.complex128}
 _NARROWER = {wide: narrow for narrow, wide in _WIDER.items()}
@@ -20,7 +19,9 @@ _NOTHING = contextlib.nullcontext()
 
 
 def _converted(tree: Any, types: dict[torch.dtype, torch.dtype]) -> Any:
-    return tree_map_only(Tensor, lambda x: x.to(types.get(x.dtype, x.dtype)), tree)
+    if isinstance(tree, tuple | list):
+        return type(tree)([_converted(x, types) for x in tree])
+    return tree.to(types.get(tree.dtype, tree.dtype)) if isinstance(tree, Tensor) else tree
 
 
 class _WideProducts(TorchFunctionMode):
@@ -28,7 +29,7 @@ class _WideProducts(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         is_product = getattr(func, "__name__", "") in _PRODUCTS
-        if is_product and any(getattr(x, "dtype", None) in _WIDER for x in tree_leaves(args)):
+        if is_product and any(getattr(x, "dtype", None) in _WIDER for x in args):
             return _converted(func(*_converted(args, _WIDER), **kwargs or {}), _NARROWER)
         return func(*args, **kwargs or {})
 

@@ -13,7 +13,8 @@ from .._arrays import (
     double_dtype,
 )
 from ..errors import InputError, require_choice
-from ..estimators import WishartFit
+from ..estimators import EllipticalFit, WishartFit
+from ..families.base import require_density
 from ..linalg.basics import (
     field_size,
     hermitian_dimension,
@@ -31,8 +32,9 @@ from .common import chi2_survival, family_of
 
 def _information(fit: WishartFit) -> tuple[Tensor, Tensor]:
     """The weights of the traceless and trace parts in the Fisher metric of the whole set."""
+    family = family_of(fit)
     c, p, n = field_size(fit.center), fit.center.shape[-1], fit.n.double()
-    shape, scale = (c * n / 2 * w for w in relative_fisher_weights(family_of(fit), c * n * p))
+    shape, scale = (c * n / 2 * w for w in relative_fisher_weights(family, c * n * p))
     if fit.shrinkage.any():
         raise InputError("A shrunk centre is biased, so this does not hold. Fit without shrinkage.")
     if fit.scale_variance is not None:
@@ -40,13 +42,29 @@ def _information(fit: WishartFit) -> tuple[Tensor, Tensor]:
     return fit.count * shape, fit.count * scale
 
 
-def cramer_rao_bound(fit: WishartFit, metric: str = "fisher") -> Tensor:
+def _bound_for_vectors(fit: EllipticalFit, metric: str) -> Tensor:
+    """With the family's parameters taken as known. Tyler's bounds the shape alone."""
+    if fit.shrinkage.any() or not fit._recipe.structure.is_dense:
+        raise InputError("This bound is for a fit with no shrinkage and no structure.")
+    c, p, count = field_size(fit.scatter), fit.scatter.shape[-1], fit.count.double()
+    d, shapes = count.new_full((), c * p), hermitian_dimension(fit.scatter) - 1
+    if fit.family.directional:
+        return shapes / count * (1 if metric == "fisher" else 2 / c * (d + 2) / d)
+    family = require_density(fit.family, "A bound").in_double(count.device)
+    shape, scale = (c / 2 * w for w in relative_fisher_weights(family, d))
+    return (shapes + 1 if metric == "fisher" else shapes / shape + 1 / scale) / count
+
+
+def cramer_rao_bound(fit: WishartFit | EllipticalFit, metric: str = "fisher") -> Tensor:
     """The least mean squared distance from an unbiased centre to the true one, for many matrices.
 
     ``metric`` is "fisher", that of ``EllipticalWishartManifold``, or "affine", that of
-    ``PositiveDefinite``. Estimated parameters raise the bound.
+    ``PositiveDefinite``. Estimated parameters raise the bound. For a fit of vectors it is the
+    scatter's, with the parameters taken as known.
     """
     require_choice("metric", metric, ("fisher", "affine"))
+    if isinstance(fit, EllipticalFit):
+        return _bound_for_vectors(fit, metric)
     shape, scale = _information(fit)
     if metric == "fisher":
         own_shape, own_scale = _information(dataclasses.replace(fit, scale_variance=None))

@@ -22,7 +22,7 @@ from ..estimators import WishartFit
 from ..estimators.wishart import wishart_fit, wishart_request
 from ..families import DensityGenerator, Family, Tyler
 from ..families.base import Parameter
-from ..fitting.settings import Settings
+from ..fitting.settings import Settings, arguments_of
 from ..linalg.basics import (
     field_size,
     hermitian_congruence,
@@ -192,7 +192,10 @@ def change_test(
             second's. A matrix of weight 0 may hold anything.
         on_failure: "mask" gives NaN for a problem that cannot be tested, and does not raise.
     """
-    sets, settings = _sets(first, second), Settings(on_failure=on_failure)
+    sets, settings = (
+        _sets(first, second),
+        Settings(on_failure=on_failure, arguments=arguments_of(change_test)),
+    )
     counts, both = [x.shape[-3] for x in sets], torch.cat(sets, -3)
     own = _weights(sample_weight, counts, both.device)
     shapes = {"the first weights": own[0].shape[:-1], "the second": own[1].shape[:-1]}

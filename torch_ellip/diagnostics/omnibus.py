@@ -10,7 +10,7 @@ from ..errors import InputError, first
 from ..estimators.wishart import wishart_fit, wishart_request
 from ..families import Family, Gaussian, Tyler
 from ..families.base import Parameter, above
-from ..fitting.settings import Settings
+from ..fitting.settings import Settings, arguments_of
 from ..linalg.basics import (
     diagonal,
     factor_logdet,
@@ -137,7 +137,9 @@ def omnibus_test(
     if absent.any():
         S, given = torch.where(absent[..., None, None], identity_like(S), S), weights + empty
     request = request._replace(data=S, sample_weight=given)
-    common = wishart_fit(request, Settings(on_failure=on_failure))
+    common = wishart_fit(
+        request, Settings(on_failure=on_failure, arguments=arguments_of(omnibus_test))
+    )
 
     is_diagonal = S[..., 0, -1].eq(0).all(-1, True)
     if is_diagonal.any():

@@ -7,8 +7,10 @@ import scipy.special
 import torch
 from torch import Tensor
 
+from .._arrays import as_tensor
+from ..detection import rx
 from ..errors import InputError
-from ..estimators import CenterFit, WishartFit
+from ..estimators import CenterFit, EllipticalFit, WishartFit
 from ..estimators.median import DEVIATION, weighted_quantiles
 from ..linalg.basics import field_size
 from .common import checked_matrices, family_of
@@ -134,15 +136,23 @@ def _about_a_center(q: Tensor, misfit: Tensor, fit: CenterFit) -> tuple[Tensor, 
 
 
 @torch.no_grad()
-def outlier_p_values(S: Any, fit: WishartFit | CenterFit) -> Tensor:
+def outlier_p_values(S: Any, fit: WishartFit | CenterFit | EllipticalFit) -> Tensor:
     """A p-value for each matrix ``(..., K)``: small if it is too large, too small or misshapen.
 
     They allow for the error in the fit, so they hold their level for new matrices, and are
     conservative for those that were fitted. A ``fit_center`` result has no law, so matrices are
-    judged against the medians and spreads of those that it was fitted to.
+    judged against the medians and spreads of those that it was fitted to. For a fit of vectors, S
+    holds new rows ``(..., m, p)``, and the p-value is that of ``detection.rx``.
     """
+    if isinstance(fit, EllipticalFit):
+        # It checks the rows, and has the shape to which they broadcast.
+        shape = fit.mahalanobis(S).shape
+        rows = as_tensor(S, "S").to(fit.scatter.device)
+        return rx(rows.expand(*shape, -1).movedim(-2, 0), fit).p_value.movedim(0, -1)
     if not isinstance(fit, WishartFit | CenterFit):
-        raise InputError(f"fit must come from fit_center or fit_wishart; got {type(fit).__name__}.")
+        raise InputError(
+            f"fit must come from fit_center, fit_wishart or fit_elliptical; got {type(fit).__name__}."
+        )
     found = misfits(checked_matrices(S, fit), fit)
     size, shape = (
         _about_a_center(*found, fit) if isinstance(fit, CenterFit) else _under_a_law(*found, fit)

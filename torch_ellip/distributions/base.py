@@ -10,8 +10,9 @@ from torch.distributions import Distribution
 
 from .. import families
 from .._arrays import as_companion, as_tensor, require_square
+from .._precision import full_precision
 from ..errors import InputError
-from ..linalg.basics import factor_logdet, field_size, is_observed
+from ..linalg.basics import factor_logdet, field_size, is_observed, squared_norm
 from ..linalg.defects import factorize
 from ..linalg.factor import invert_lower
 
@@ -89,3 +90,22 @@ class ScatterDistribution(Distribution):
     @property
     def _logdet(self) -> Tensor:
         return factor_logdet(self._factor, torch.float64)
+
+
+def require_comparable(first: ScatterDistribution, second: ScatterDistribution) -> None:
+    if not second.family.weighs_alike:
+        raise NotImplementedError(
+            f"The divergence to {second.family} has no closed form. Average the difference of the "
+            "two log_probs over draws of the first."
+        )
+    if first.event_shape != second.event_shape or first._matrix.dtype != second._matrix.dtype:
+        raise InputError("A KL divergence needs two distributions of the same p and dtype.")
+
+
+def relative_trace(
+    first: ScatterDistribution, second: ScatterDistribution
+) -> tuple[Tensor, Tensor]:
+    """tr(Σ₂⁻¹Σ₁), and the whitener of Σ₂."""
+    with full_precision(first._matrix.device):
+        whitener = second._whitener
+        return squared_norm((whitener @ first._factor).flatten(-2)), whitener

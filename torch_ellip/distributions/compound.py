@@ -11,7 +11,8 @@ from .._precision import full_precision
 from ..errors import InputError
 from ..families.base import above
 from ..linalg.basics import apply_to_rows, diagonal, squared_norm
-from .constraints import finite_vector, positive_definite
+from .base import relative_trace
+from .constraints import FiniteVectors
 from .elliptical import LocationScatterDistribution
 
 
@@ -24,12 +25,15 @@ class CompoundGaussian(LocationScatterDistribution):
         textures: τ > 0, of shape ``(..., n)``.
     """
 
-    arg_constraints = {  # noqa: RUF012
-        "location": finite_vector,
-        "scatter": positive_definite,
-        "textures": constraints.independent(constraints.positive, 1),
-    }
-    support = constraints.independent(finite_vector, 1)
+    @property
+    def arg_constraints(self) -> dict[str, constraints.Constraint]:
+        return super().arg_constraints | {
+            "textures": constraints.independent(constraints.positive, 1)
+        }
+
+    @constraints.dependent_property(is_discrete=False, event_dim=2)
+    def support(self) -> constraints.Constraint:
+        return constraints.independent(FiniteVectors(self._c == 2), 1)
 
     def __init__(
         self, location: Tensor, scatter: Tensor, textures: Tensor, validate_args: bool | None = None
@@ -88,11 +92,12 @@ class CompoundGaussian(LocationScatterDistribution):
 def _divergence(first: CompoundGaussian, second: CompoundGaussian) -> Tensor:
     if first.event_shape != second.event_shape or first._matrix.dtype != second._matrix.dtype:
         raise InputError("A KL divergence needs two distributions of the same n, p and dtype.")
-    with full_precision(first._matrix.device):
-        whitener = second._whitener
-        spread = squared_norm((whitener @ first._factor).flatten(-2)).unsqueeze(-1)
+    spread, whitener = relative_trace(first, second)
+    with full_precision(whitener.device):
         shift = squared_norm(apply_to_rows(whitener, first._location - second._location))
-    misfit = ((first._textures * spread + shift.unsqueeze(-1)) / second._textures).sum(-1)
+    misfit = (
+        (first._textures * spread.unsqueeze(-1) + shift.unsqueeze(-1)) / second._textures
+    ).sum(-1)
     cross_entropy = second._c / 2 * (second._log_volume() + misfit)
     entropy = first._c / 2 * (first._log_volume() + first.event_shape.numel())
     return second._log_prob(first._log_prob(cross_entropy - entropy, misfit), misfit)

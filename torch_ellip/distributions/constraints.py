@@ -8,24 +8,27 @@ from ..linalg.basics import all_finite
 from ..linalg.defects import are_positive_definite
 
 
-class _PositiveDefinite(constraints.Constraint):
+class _InAField(constraints.Constraint):
+    """Both fields pass the check. ``is_complex`` tells a transform which to make."""
+
+    def __init__(self, is_complex: bool = False) -> None:
+        self.is_complex = is_complex
+
+
+class PositiveDefiniteMatrices(_InAField):
     event_dim = 2
 
     def check(self, value: Tensor) -> Tensor:
         return are_positive_definite(value)
 
 
-class _FiniteVector(constraints.Constraint):
+class FiniteVectors(_InAField):
     event_dim = 1
 
     def check(self, value: Tensor) -> Tensor:
         return value.isfinite().all(-1)
 
 
-positive_definite = _PositiveDefinite()
-finite_vector = _FiniteVector()
-
-
 def require_finite_vectors(x: Tensor, name: str) -> None:
-    if not all_finite(x) and (bad := ~finite_vector.check(x)).any():
+    if not all_finite(x) and (bad := ~FiniteVectors().check(x)).any():
         raise InputError(f"{first(name, bad)} holds NaN or infinity. Remove or repair it.")

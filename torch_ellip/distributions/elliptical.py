@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.distributions import constraints, register_kl
 
 from .._arrays import as_tensor, broadcast_shapes
 from .._precision import full_precision
@@ -13,8 +14,8 @@ from ..families import DensityGenerator, Gaussian
 from ..families.base import require_density
 from ..families.law import standard_normal
 from ..linalg.basics import apply_to_rows, diagonal, squared_norm
-from .base import ScatterDistribution
-from .constraints import finite_vector, positive_definite, require_finite_vectors
+from .base import ScatterDistribution, relative_trace, require_comparable
+from .constraints import FiniteVectors, PositiveDefiniteMatrices, require_finite_vectors
 from .densities import vector_constant
 
 
@@ -31,6 +32,14 @@ class LocationScatterDistribution(ScatterDistribution):
         if self._validate_args:
             require_finite_vectors(location, "location")
         self._location = location.to(dtype)
+
+    @property
+    def arg_constraints(self) -> dict[str, constraints.Constraint]:
+        is_complex = self._c == 2
+        return {
+            "location": FiniteVectors(is_complex),
+            "scatter": PositiveDefiniteMatrices(is_complex),
+        }
 
     @property
     def location(self) -> Tensor:
@@ -59,8 +68,9 @@ class Elliptical(LocationScatterDistribution):
         family: the density generator h.
     """
 
-    arg_constraints = {"location": finite_vector, "scatter": positive_definite}  # noqa: RUF012
-    support = finite_vector
+    @constraints.dependent_property(is_discrete=False, event_dim=1)
+    def support(self) -> constraints.Constraint:
+        return FiniteVectors(self._c == 2)
 
     def __init__(
         self,
@@ -87,6 +97,12 @@ class Elliptical(LocationScatterDistribution):
     def mean(self) -> Tensor:
         exists = self._family.law(self._d).moment(0.5).isfinite()
         return self.location.masked_fill(~exists.unsqueeze(-1), math.nan)
+
+    @property
+    def mode(self) -> Tensor:
+        """The location; NaN where the density rises away from it, to peak on a shell."""
+        rises = self._family.weight(1e-12 * self._d, self._d) < 0
+        return self.location.masked_fill(rises.unsqueeze(-1), math.nan)
 
     @property
     def variance(self) -> Tensor:
@@ -120,3 +136,16 @@ class Elliptical(LocationScatterDistribution):
 
     def _constant(self) -> Tensor:
         return vector_constant(self._family, self._d, self._c) - self._c / 2 * self._logdet
+
+
+@register_kl(Elliptical, Elliptical)
+def _divergence(first: Elliptical, second: Elliptical) -> Tensor:
+    """From any family to the Gaussian, whose log-density needs only two moments."""
+    require_comparable(first, second)
+    spread, whitener = relative_trace(first, second)
+    with full_precision(whitener.device):
+        shift = squared_norm(apply_to_rows(whitener, first._location - second._location))
+    law = first._family.law(first._d)
+    misfit = first._c / 2 * (law.moment(1) / first._d * spread + shift)
+    found = first._constant() + law.mean_log_h() - second._constant() + misfit
+    return second._log_prob(first._log_prob(found, found), first._matrix)

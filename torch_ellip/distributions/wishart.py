@@ -5,14 +5,14 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.distributions import constraints
+from torch.distributions import constraints, register_kl
 
 from .._arrays import as_companion, broadcast_shapes
 from .._precision import full_precision
 from ..errors import InputError
 from ..families import DensityGenerator, Gaussian
 from ..families.base import Parameter, above, require_density
-from ..families.law import gamma_law, standard_normal
+from ..families.law import gamma_law, log_gamma_entropy, standard_normal
 from ..linalg.basics import (
     diagonal,
     field_size,
@@ -27,8 +27,8 @@ from ..linalg.basics import (
 from ..linalg.defects import factorize
 from ..linalg.factor import invert_lower
 from ..linalg.fusion import fused
-from .base import ScatterDistribution
-from .constraints import positive_definite
+from .base import ScatterDistribution, relative_trace, require_comparable
+from .constraints import PositiveDefiniteMatrices
 from .densities import bartlett_shapes, determinant_power, wishart_constant
 
 
@@ -39,7 +39,10 @@ def _bartlett(factor: Tensor, roots: Tensor, noise: Tensor, radius: Tensor | Non
     if radius is not None:
         current = field_size(factor) * (roots.square().sum(-1) + real_product(noise, noise).sum(-1))
         root = root * (radius * current.rsqrt())[..., None, None]
-    return hermitian(gram(root))
+    draw, limits = hermitian(gram(root)), torch.finfo(factor.dtype)
+    # Rounding would leave a nearly singular draw indefinite, and log_prob would refuse it.
+    lift = diagonal(draw) * (2 * (1 + draw.shape[-1] ** 0.5) * limits.eps) + limits.tiny
+    return draw + torch.diag_embed(lift)
 
 
 @fused(2)
@@ -63,11 +66,13 @@ class EllipticalWishart(ScatterDistribution):
     A mean or mode that does not exist is NaN. A variance is then infinite, or NaN with the mean.
     """
 
-    arg_constraints = {  # noqa: RUF012
-        "n": constraints.dependent(is_discrete=False, event_dim=0),
-        "center": positive_definite,
-    }
-    support = positive_definite
+    @property
+    def arg_constraints(self) -> dict[str, constraints.Constraint]:
+        return {"n": constraints.greater_than(self._p - 1), "center": self.support}
+
+    @constraints.dependent_property(is_discrete=False, event_dim=2)
+    def support(self) -> constraints.Constraint:
+        return PositiveDefiniteMatrices(self._c == 2)
 
     def __init__(
         self,
@@ -171,13 +176,33 @@ class EllipticalWishart(ScatterDistribution):
         total = constant.addcmul(power, pivots.double().log().sum(-1), value=2)
         return self._log_prob(total + family.log_h(q, d), value)
 
-    def _mean_log_prob(self) -> Tensor:
-        p, c, n = self._p, self._c, self._n
-        constant, power, d, family = self._constants()
-        law = family.law(d)
-        direction = bartlett_shapes(n, p, c).digamma().sum(-1) - p * (d / 2).digamma()
-        mean_logdet = self._logdet + p * (law.mean_log() - math.log(c)) + direction
-        return constant + power * mean_logdet + law.mean_log_h()
+    def _departures(self) -> tuple[Tensor, Tensor]:
+        """The entropy and the mean of log Q, less those of the Wishart's."""
+        own, plain = self._family.law(self._d), Gaussian().law(self._d)
+        return own.entropy_of_log() - plain.entropy_of_log(), own.mean_log() - plain.mean_log()
+
+    def _entropy(self) -> Tensor:
+        """In terms that stay of the order of log n, where the usual ones cancel."""
+        p, c = self._p, self._c
+        shapes, exponent = bartlett_shapes(self._n, p, c), c * (p - 1) / 2 + 1
+        lacks = c / 2 * torch.arange(p, dtype=shapes.dtype, device=shapes.device)
+        terms = log_gamma_entropy(shapes) + (exponent - lacks) * shapes.digamma() + lacks
+        entropy, level = self._departures()
+        logdet = self._logdet + p * (math.log(2 / c) + level)
+        return terms.sum(-1) + c * p * (p - 1) / 4 * math.log(math.pi) + exponent * logdet + entropy
 
     def entropy(self) -> Tensor:
-        return self._log_prob(-self._once("entropy", self._mean_log_prob), self._matrix)
+        return self._log_prob(self._once("entropy", self._entropy), self._matrix)
+
+
+@register_kl(EllipticalWishart, EllipticalWishart)
+def _divergence(first: EllipticalWishart, second: EllipticalWishart) -> Tensor:
+    """From any family to the Wishart, of any n."""
+    require_comparable(first, second)
+    p, c, (spread, _) = first._p, first._c, relative_trace(first, second)
+    own, other = (bartlett_shapes(x._n, p, c) for x in (first, second))
+    entropy, level = first._departures()
+    found = (other.lgamma() - own.lgamma() + (own - other) * own.digamma()).sum(-1) - entropy
+    found = found + c / 2 * first._n * (first._relative_moment(1) * spread - p)
+    found = found - c / 2 * second._n * (first._logdet - second._logdet + p * level)
+    return second._log_prob(first._log_prob(found, found), first._matrix)

@@ -15,7 +15,7 @@ from ..fitting.failures import is_lost
 from ..fitting.problem import Problem
 from ..fitting.samples.base import joined
 from ..fitting.samples.saturated import SaturatedMatrices, shape_and_size, shrunk_blocks
-from ..fitting.settings import Settings
+from ..fitting.settings import Settings, arguments_of
 from ..fitting.solution import Solution
 from ..linalg.basics import factor_logdet, frobenius_inner
 from ..linalg.factor import cholesky, unwhiten
@@ -124,7 +124,15 @@ def fit_center(
     Other arguments and errors are as in ``fit_wishart``.
     """
     settings = Settings(
-        "auto", tol, max_iter, on_failure, keep_history, progress, device, process_group
+        "auto",
+        tol,
+        max_iter,
+        on_failure,
+        keep_history,
+        progress,
+        device,
+        process_group,
+        arguments=arguments_of(fit_center),
     )
     options = {"sample_weight": sample_weight, "shrinkage": shrinkage, "init": init}
     return center_fit(center_request("C", C, **options), settings)

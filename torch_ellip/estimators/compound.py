@@ -17,7 +17,7 @@ from ..fitting.engine import eager, fit
 from ..fitting.failures import is_lost
 from ..fitting.samples import VectorSamples
 from ..fitting.samples.base import Population
-from ..fitting.settings import Settings
+from ..fitting.settings import Settings, arguments_of
 from ..fitting.solution import Solution
 from ..fitting.structures import Dense, Structure
 from ..linalg.basics import factor_logdet, real_view
@@ -198,7 +198,15 @@ def fit_compound_gaussian(
     The other arguments and the errors are those of ``fit_wishart``.
     """
     settings = Settings(
-        method, tol, max_iter, on_failure, keep_history, progress, device, process_group
+        method,
+        tol,
+        max_iter,
+        on_failure,
+        keep_history,
+        progress,
+        device,
+        process_group,
+        arguments=arguments_of(fit_compound_gaussian),
     )
     request = Request(VectorSamples, "X", X, Tyler(), 1.0, location, sample_weight, shrinkage, init)
     return compound_fit(request._replace(structure=structure or Dense()), regularization, settings)

@@ -11,7 +11,7 @@ from ..fitting.batch import Request, as_batch
 from ..fitting.engine import eager
 from ..fitting.samples import VectorSamples
 from ..fitting.samples.gaps import GappedVectors
-from ..fitting.settings import Settings
+from ..fitting.settings import Settings, arguments_of
 from ..fitting.structures import Dense, Structure
 from .collapse import fit_without_collapse
 from .fields import Fields
@@ -39,7 +39,7 @@ def with_nan_policy(request: Request, nan_policy: str) -> Request:
     """For "omit", the request that takes NaN for a gap, and leaves out a row of nothing else."""
     require_choice("nan_policy", nan_policy, ("raise", "omit"))
     if nan_policy == "raise":
-        return request._replace(takes_gaps=True)
+        return request
     data, weights = as_tensor(request.data, request.name), request.sample_weight
     VectorSamples.check_shape(tuple(data.shape), request.name)
     seen = ~data.isnan().all(-1)
@@ -87,7 +87,15 @@ def fit_elliptical(
     The other arguments and the errors are those of ``fit_wishart``.
     """
     settings = Settings(
-        method, tol, max_iter, on_failure, keep_history, progress, device, process_group
+        method,
+        tol,
+        max_iter,
+        on_failure,
+        keep_history,
+        progress,
+        device,
+        process_group,
+        arguments=arguments_of(fit_elliptical),
     )
     request = Request(VectorSamples, "X", X, family, 1.0, location, sample_weight, shrinkage, init)
     request = request._replace(structure=structure or Dense())

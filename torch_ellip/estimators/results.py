@@ -7,12 +7,15 @@ from typing import Any
 import scipy.special
 from torch import Tensor
 
-from .._arrays import as_weights
+from .._arrays import as_companion, as_weights, broadcast_shapes, double_dtype
 from ..distributions import CompoundGaussian, Elliptical, EllipticalWishart
+from ..distributions.constraints import require_finite_vectors
+from ..errors import InputError
 from ..families import Family
 from ..families.base import require_density
 from ..fitting.failures import Status
-from ..linalg.basics import field_size
+from ..linalg.basics import field_size, squared_norm
+from ..linalg.factor import whitener
 from .median import weighted_median
 from .recipe import Recipe
 
@@ -174,6 +177,19 @@ class EllipticalFit(Fit):
             return self.scatter
         return self.scatter * self._scale(sample_weight).unsqueeze(-1)
 
+    def mahalanobis(self, X: Any) -> Tensor:
+        """(x − μ)ᴴΣ⁻¹(x − μ) for rows ``(..., m, p)``, under the ``scaled_scatter``."""
+        wide, p = double_dtype(self.scatter.dtype), self.scatter.shape[-1]
+        rows = as_companion(X, "X", wide, self.scatter.device)
+        if rows.ndim < 2 or rows.shape[-1] != p:
+            raise InputError(f"X must have shape (..., m, {p}); got {tuple(rows.shape)}.")
+        broadcast_shapes(X=rows.shape[:-2], fit=self.converged.shape)
+        require_finite_vectors(rows, "X")
+        whitened = (rows - self.location.unsqueeze(-2)) @ whitener(
+            self.scaled_scatter().to(wide)
+        ).mT
+        return squared_norm(whitened).to(self.scatter.dtype.to_real())
+
     def _scale(self, sample_weight: Any = None) -> Tensor:
         p, c = self.scatter.shape[-1], field_size(self.scatter)
         middle = self._shared_median
@@ -243,6 +259,7 @@ class WindowFit(Report):
         scatter: ``(H, W, p, p)``; the centre, for an image of matrices.
         mahalanobis: ``(H, W)``, each pixel's squared distance under its own window's fit.
         family, count, shrinkage: those of each window's fit.
+        n: ``(H, W)``, for an image of matrices.
     """
 
     location: Tensor | None
@@ -251,6 +268,7 @@ class WindowFit(Report):
     family: Family
     count: Tensor
     shrinkage: Tensor
+    n: Tensor | None = None
     _recipe: Any = None
     _scales: Tensor | None = None
     _textures: Any = None

@@ -28,6 +28,7 @@ from .sparse_channels import (
 
 # No robust variance is this many times the sample's, unless the estimate has degenerated.
 _LARGEST_INFLATION = 30.0
+_SETTINGS = Settings(trusted=True, arguments=frozenset({"family", "shrinkage"}))
 
 
 def _robust_scatter(
@@ -36,7 +37,7 @@ def _robust_scatter(
     """The scatter, the samples' weights, and where the estimate degenerates."""
 
     def fit(data: Tensor, on_failure: str, amount: Any) -> EllipticalFit:
-        settings = Settings(on_failure=on_failure, trusted=True)
+        settings = _SETTINGS._replace(on_failure=on_failure)
         request = Request(VectorSamples, name, data, family or Tyler(), 1.0, location, None, amount)
         return (
             elliptical_fit(request, settings) if family else compound_fit(request, "auto", settings)
@@ -92,7 +93,7 @@ def _usable_scatter(
 
 
 def _structured_scatter(request: Request, is_compound: bool) -> Tensor:
-    settings = Settings(trusted=True)
+    settings = _SETTINGS
     fit = (
         compound_fit(request, "auto", settings)
         if is_compound

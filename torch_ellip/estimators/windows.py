@@ -26,7 +26,7 @@ from ..families.base import Parameter, require_family
 from ..fitting.batch import Request
 from ..fitting.progress import progress_of
 from ..fitting.samples import MatrixSamples, VectorSamples, block_size
-from ..fitting.settings import Settings
+from ..fitting.settings import Settings, arguments_of
 from ..fitting.structures import Dense, Structure
 from ..linalg.basics import all_finite, apply_to_rows, congruence, squared_norm, trace
 from ..linalg.factor import whitener
@@ -142,7 +142,7 @@ class _Scan(NamedTuple):
         if own.ndim == 4:
             centres = wishart_fit(request, self.settings)
             distance = trace(congruence(whitener(centres.center), own))
-            return centres, {"scatter": centres.center, "mahalanobis": distance}
+            return centres, {"n": centres.n, "scatter": centres.center, "mahalanobis": distance}
         fit = self.estimator(request, settings=self.settings)
         fields, scales = {"scatter": fit.scatter, "location": fit.location}, None
         if not fit.family.fixes_scale:
@@ -184,8 +184,8 @@ def fit_windows(
     inward.
 
     Args:
-        image: ``(H, W, p)`` vectors for ``fit_elliptical``; or, if ``n`` is given, ``(H, W, p, p)``
-            sums of n outer products for ``fit_wishart``.
+        image: ``(H, W, p)`` vectors for ``fit_elliptical``, or ``(H, W, p, p)`` sums of n outer
+            products for ``fit_wishart``, whose n is estimated in each window if it is None.
         size: the window's odd side, or its height and width.
         family: any family, or "compound" for ``fit_compound_gaussian``.
         location: as in ``fit_elliptical``. Single-look radar data has the known location 0.
@@ -199,11 +199,14 @@ def fit_windows(
     require_choice("on_failure", on_failure, ("raise", "mask"))
     image = as_array(image, "image")
     shape, home = tuple(image.shape), device_of(image)
-    if len(shape) != (3 if n is None else 4):
+    of_matrices = len(shape) == 4
+    if not (of_matrices or (len(shape) == 3 and n is None)):
         raise InputError(
-            f"image must be (H, W, p) vectors or, with n, (H, W, p, p) matrices; got {shape}."
+            f"image must be (H, W, p) vectors, with no n, or (H, W, p, p) matrices; got {shape}."
         )
-    settings = Settings(tol=tol, max_iter=max_iter, on_failure=on_failure)
+    settings = Settings(
+        tol=tol, max_iter=max_iter, on_failure=on_failure, arguments=arguments_of(fit_windows)
+    )
     estimator: Any = elliptical_fit
     if isinstance(family, str):
         require_choice("family, if a string,", family, ("compound",))
@@ -214,7 +217,7 @@ def fit_windows(
     n, shrinkage = _moved(n, device), _moved(shrinkage, device)
     options: Any = {"shrinkage": shrinkage, "structure": structure or Dense()}
     request = Request(VectorSamples, _NAME, None, family, 1.0, location, **options)
-    if n is not None:
+    if of_matrices:
         MatrixSamples.check_shape(shape, "image")
         request = wishart_request(_NAME, None, n, family, **options)
     size = _sides(size, "size", shape, "image")
@@ -248,7 +251,7 @@ def fit_windows(
     family = family.map(partial(_moved, device=home)).replace(
         **{key: fields.pop(key) for key in family.unknowns()}
     )
-    if n is None:
+    if not of_matrices:
         own = "each window holds its own pixel. Pass fit_windows a guard."
         fields["_recipe"] = fit._recipe._replace(
             samples=fit._recipe.samples and scan.samples, objection=own * (guard is None)

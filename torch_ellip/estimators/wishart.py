@@ -9,7 +9,7 @@ from ..fitting.batch import Request, as_batch
 from ..fitting.engine import eager, fit
 from ..fitting.failures import is_lost
 from ..fitting.samples import MatrixSamples
-from ..fitting.settings import Settings
+from ..fitting.settings import Settings, arguments_of
 from ..fitting.solution import unknown_names
 from ..fitting.structures import Dense, Structure
 from .fields import Fields
@@ -89,7 +89,15 @@ def fit_wishart(
         ConvergenceError: if a problem does not converge.
     """
     settings = Settings(
-        method, tol, max_iter, on_failure, keep_history, progress, device, process_group
+        method,
+        tol,
+        max_iter,
+        on_failure,
+        keep_history,
+        progress,
+        device,
+        process_group,
+        arguments=arguments_of(fit_wishart),
     )
     options = {"sample_weight": sample_weight, "shrinkage": shrinkage, "init": init}
     options["structure"] = structure or Dense()

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from ..kernels import formulas
 from .base import Coordinate, DensityGenerator, Parameter, above
-from .law import RadialLaw, standard_gamma
+from .law import RadialLaw, log_gamma_entropy, log_gamma_ratio, standard_gamma
 
 _LOG_B = Coordinate(-0.5, math.log(0.02), math.log(50))
 # log((d/2 + a − 1) / (d/2)), so that the start is a = 1.
@@ -154,13 +154,16 @@ class _KotzLaw(RadialLaw):
 
     def moment(self, order: float) -> Tensor:
         power = order / self.b
-        return ((self.shape + power).lgamma() - self.shape.lgamma() - power * self.log_r).exp()
+        return (log_gamma_ratio(self.shape, power) + power * (self.shape.log() - self.log_r)).exp()
 
     def mean_log(self) -> Tensor:
         return (self.shape.digamma() - self.log_r) / self.b
 
     def mean_log_h(self) -> Tensor:
         return (self.a - 1) * self.mean_log() - self.shape
+
+    def entropy_of_log(self) -> Tensor:
+        return log_gamma_entropy(self.shape) - self.b.log()
 
     def peak(self, k: Tensor) -> Tensor:
         return self._from_gamma(((k / 2 + self.a - 1) / self.b).log())

@@ -1,11 +1,15 @@
 """The law of the quadratic form Q, and the standard draws from which laws are sampled."""
 
+import math
+
 import torch
 from torch import Tensor
 
 
 class RadialLaw:
     """The law with density proportional to h(Q)·Q^(d/2−1). Every result is float64."""
+
+    d: Tensor
 
     def log_normalizer(self) -> Tensor:
         """log ∫ h(Q)·Q^(d/2−1) dQ."""
@@ -25,6 +29,10 @@ class RadialLaw:
     def mean_log_h(self) -> Tensor:
         raise NotImplementedError
 
+    def entropy_of_log(self) -> Tensor:
+        """The entropy of log Q."""
+        return self.log_normalizer() - self.mean_log_h() - self.d / 2 * self.mean_log()
+
     def peak(self, k: Tensor) -> Tensor:
         """The q that maximizes h(q)·q^(k/2)."""
         raise NotImplementedError
@@ -36,6 +44,19 @@ class RadialLaw:
     def survival(self, q: Tensor) -> Tensor:
         """P(Q > q)."""
         raise NotImplementedError
+
+
+def log_gamma_ratio(a: Tensor, b: Tensor) -> Tensor:
+    """log Γ(a+b) − log Γ(a) − b·log a, by Stirling's series where the terms would cancel."""
+    series = (a + b - 0.5) * (b / a).log1p() - b
+    series = series - b / (12 * a * (a + b)) + (a**-3 - (a + b) ** -3) / 360
+    return torch.where(a > 200, series, (a + b).lgamma() - a.lgamma() - b * a.log())
+
+
+def log_gamma_entropy(a: Tensor) -> Tensor:
+    """The entropy of log Gamma(a), by Stirling's series where its terms would cancel."""
+    series = ((2 * math.pi / a).log() + 1) / 2 + 1 / (6 * a) - 1 / (90 * a**3)
+    return torch.where(a > 200, series, a.lgamma() - a * a.digamma() + a)
 
 
 def standard_normal(shape: tuple[int, ...], like: Tensor) -> Tensor:

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from ..kernels import formulas
 from .base import Coordinate, DensityGenerator, Parameter, above
-from .law import RadialLaw, standard_gamma
+from .law import RadialLaw, log_gamma_entropy, log_gamma_ratio, standard_gamma
 
 # The bounds on log(1 + d/ν), in which the likelihood is regular at the Gaussian limit.
 LOG_TAILS = Coordinate(1.0, 1e-5, 20.0, can_collapse=True)
@@ -56,13 +56,6 @@ class StudentT(DensityGenerator):
         return self.replace(nu=d / values[0].expm1()) if values else self
 
 
-def _log_gamma_ratio(a: Tensor, b: Tensor) -> Tensor:
-    """log Γ(a+b) − log Γ(a) − b·log a, by Stirling's series where the terms would cancel."""
-    series = (a + b - 0.5) * (b / a).log1p() - b
-    series = series - b / (12 * a * (a + b)) + (a**-3 - (a + b) ** -3) / 360
-    return torch.where(a > 200, series, (a + b).lgamma() - a.lgamma() - b * a.log())
-
-
 class BetaPrimeLaw(RadialLaw):
     """Q = s·Gamma(a)/Gamma(b), with s = b·d/a. Student's has a = d/2, b = ν/2 and s = ν."""
 
@@ -71,14 +64,14 @@ class BetaPrimeLaw(RadialLaw):
 
     def log_normalizer(self) -> Tensor:
         a = self.a
-        return a.lgamma() + a * (self.d / a).log() - _log_gamma_ratio(self.b, a)
+        return a.lgamma() + a * (self.d / a).log() - log_gamma_ratio(self.b, a)
 
     def fisher(self) -> Tensor:
         return 2 * self.a / self.d * self.b / (self.a + self.b + 1)
 
     def moment(self, order: float) -> Tensor:
         power, rest = self.d.new_full((), order), (self.b - order).clamp_min(1e-300)
-        ratio = _log_gamma_ratio(self.a, power) - _log_gamma_ratio(rest, power)
+        ratio = log_gamma_ratio(self.a, power) - log_gamma_ratio(rest, power)
         value = ratio.exp() * (self.b * self.d / rest) ** order
         return torch.where(self.b > order, value, torch.inf)
 
@@ -91,6 +84,10 @@ class BetaPrimeLaw(RadialLaw):
         series = (a / b).log1p() + a / (2 * b * (a + b)) + (b**-2 - (a + b) ** -2) / 12
         tail = torch.where(b > 1e4, series, (a + b).digamma() - b.digamma())
         return (a - self.d / 2) * self.mean_log() - (a + b) * tail
+
+    def entropy_of_log(self) -> Tensor:
+        a, b = self.a, self.b
+        return log_gamma_entropy(a) + log_gamma_entropy(b) - log_gamma_entropy(a + b)
 
     def peak(self, k: Tensor) -> Tensor:
         power = self.a + (k - self.d) / 2

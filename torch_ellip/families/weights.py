@@ -37,6 +37,7 @@ class Huber(Family):
     """
 
     closed_form = True
+    _known: tuple[float, float] | None = None
 
     def __init__(self, quantile: float = 0.9) -> None:
         if np.ndim(quantile) or not 0 < quantile < 1:
@@ -46,14 +47,15 @@ class Huber(Family):
         self.quantile = float(quantile)
 
     def _constants(self, dimension: Parameter) -> tuple[float, float]:
+        if self._known is not None:
+            return self._known
         d = float(dimension)
         corner = float(scipy.special.chdtri(d, 1 - self.quantile))
         return corner, float(scipy.special.chdtr(d + 2, corner)) + corner * (1 - self.quantile) / d
 
     def for_field(self, c: int, d: Parameter) -> Self:
         # Reading d waits for the device, so a fit does it once.
-        constants = self._constants(d)
-        return self.replace(_constants=lambda _: constants)
+        return self.replace(_known=self._constants(d))
 
     def weight(self, q: Tensor, d: Tensor) -> Tensor:
         return formulas.huber(q, d, *self._constants(d))

@@ -46,8 +46,6 @@ class Request(NamedTuple):
     structure: Structure = Dense()
     first_index: Any = 0
     needs_density: bool = False
-    # Whether the caller could have asked for NaN to be omitted.
-    takes_gaps: bool = False
 
 
 class Rows(NamedTuple):

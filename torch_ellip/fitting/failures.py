@@ -1,6 +1,8 @@
 """Why a problem failed, and how that is reported."""
 
 import enum
+import re
+from collections.abc import Collection
 from math import isnan, nan
 from typing import Any
 
@@ -28,35 +30,41 @@ class Status(enum.IntEnum):
     NOT_FINITE = 11
 
 
-_LEAVE_OUT = "or leave it out with a sample_weight of 0"
+# Text in brackets is kept only if the function that was called has the argument before its colon.
+_OPTIONAL = re.compile(r"\[(\w+):([^\]]*)\]")
+_REPAIR = "Repair it[sample_weight:, or leave it out with a sample_weight of 0][zeros:, or fill it "
+_REPAIR += "with zeros, which stand for no data]."
 _MESSAGES = {
-    Status.NOT_FINITE: "{sample} holds NaN or infinity. Repair it, {leave_out}.",
+    Status.NOT_FINITE: "{sample} holds NaN or infinity. " + _REPAIR + "[nan_policy: If NaN marks "
+    'missing entries, pass nan_policy="omit".]',
     Status.NOT_HERMITIAN: "{sample} is not symmetric (Hermitian). The matrices belong in the last "
     "two axes; pass (S + S.mH) / 2 if the asymmetry is harmless.",
     Status.NOT_POSITIVE: "{sample} is not positive semidefinite, or is zero, so it is no "
-    "covariance. Repair it, {leave_out}.",
+    "covariance. " + _REPAIR,
     Status.LOW_RANK: "{sample} is singular, and estimating n needs matrices of full rank. "
-    "Pass n, or drop the redundant channels.",
-    Status.NO_WEIGHT: "{problem} has no sample of positive weight: it is empty, or its "
-    "sample_weight is all zero. Give it a sample.",
+    "Drop the redundant channels[n:, or pass n].",
+    Status.NO_WEIGHT: "{problem} has no sample of positive weight: it is empty, or its weights are "
+    "all zero. Give it a sample.",
     Status.TOO_FEW: "{problem} has too few samples: {detail} usable for {p} channels, so its "
     "scatter is singular or undetermined. Rows are samples: transpose it if samples and channels "
-    "are swapped. Otherwise add samples, or pass shrinkage.",
+    "are swapped. Otherwise add samples[shrinkage:, or pass shrinkage].",
     Status.SINGULAR: "The sum over {problem} is singular: it has rank {detail} of {p}, so the "
     "channels are linearly dependent (an average reference, ICA, a dead channel). Drop the "
-    "redundant channels, or pass shrinkage.",
+    "redundant channels[shrinkage:, or pass shrinkage].",
     Status.UNBOUNDED: "The likelihood of {problem} has no maximum in n: its matrices are all "
-    "proportional, or they have one channel. Pass n.",
+    "proportional, or they have one channel.[n: Pass n.]",
     Status.OUT_OF_RANGE: "The estimate for {problem} overflows or underflows its dtype. Rescale "
     "the data, or use float64.",
     Status.DEGENERATE: "The estimate for {problem} degenerates to a singular matrix: too many "
     "samples lie in one subspace or at one point, or there are too few for this family. Remove "
-    "repeated samples (padding, a flat stretch), add samples, or choose lighter tails. For a "
-    "subspace, pass shrinkage.",
+    "repeated samples (padding, a flat stretch), or add samples.[family: Or choose lighter tails.]"
+    "[shrinkage: For a subspace, pass shrinkage.]",
     Status.NOT_CONVERGED: "The fit of {problem} did not converge: {progress} after {iterations} "
-    "iterations. Raise max_iter or tol, or pass init. If too many samples lie in one subspace or "
-    "at one point there is no solution: remove them, or for a subspace pass shrinkage.",
+    "iterations.[max_iter: Raise max_iter or tol.][init: Or pass init.] If too many samples lie in "
+    "one subspace or at one point there is no solution: remove them[shrinkage:, or for a subspace "
+    "pass shrinkage].",
 }
+_MASK = '[on_failure: on_failure="mask" returns the other problems.]'
 
 # A verdict packs a status, a rank and a detail (a sample's index, a count) into one integer, so
 # that one maximum finds the gravest fault across ranks. 0 is success.
@@ -96,27 +104,24 @@ def failure(
     index: tuple[int, ...],
     p: int,
     ranks: Ranks,
-    maskable: bool = False,
-    leave_out: str = _LEAVE_OUT,
-    takes_gaps: bool = False,
+    arguments: Collection[str],
     **figures: float,
 ) -> EllipError:
+    """``arguments`` are those that a remedy may name."""
     status = Status(packed >> _STATUS_SHIFT)
     rank, detail = divmod(packed % (1 << _STATUS_SHIFT), 1 << _RANK_SHIFT)
     sample = subscript(name, (*index, detail)) + (f" on rank {rank}" if ranks.size > 1 else "")
     residual = figures.get("residual", nan)
     progress = "it made no more progress" if isnan(residual) else f"the residual is {residual:.3g}"
-    message = _MESSAGES[status].format(
+    text = _OPTIONAL.sub(
+        lambda x: x[2] * (x[1] in arguments), _MESSAGES[status] + _MASK * bool(index)
+    )
+    message = text.format(
         sample=sample,
         problem=subscript(name, index),
         detail=detail,
         p=p,
         progress=progress,
-        leave_out=leave_out,
         **figures,
     )
-    if takes_gaps and status == Status.NOT_FINITE:
-        message += ' If NaN marks missing entries, pass nan_policy="omit".'
-    if maskable:
-        message += ' on_failure="mask" returns the other problems.'
     return (ConvergenceError if status == Status.NOT_CONVERGED else InputError)(message)

@@ -1,6 +1,9 @@
 """The options that say how to solve, and not what."""
 
+import functools
+import inspect
 import numbers
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
@@ -8,6 +11,11 @@ import torch
 from ..errors import InputError, require_choice
 
 _BUDGETS = {"auto": 3000, "cg": 5000, "adam": 20000}
+
+
+@functools.cache
+def arguments_of(function: Callable[..., Any]) -> frozenset[str]:
+    return frozenset(inspect.signature(function).parameters)
 
 
 class Settings(NamedTuple):
@@ -25,6 +33,8 @@ class Settings(NamedTuple):
     exact: bool = False
     # Only the whitener gets a gradient, which spares a layer a pass over the data.
     lean: bool = False
+    # The arguments of the function that the user called, which an error may advise.
+    arguments: frozenset[str] = frozenset()
 
     def check(self) -> None:
         require_choice("method", self.method, tuple(_BUDGETS))

@@ -9,6 +9,7 @@ from torch import Tensor
 from ..errors import EllipError
 from ..linalg.basics import might_be_any, real_product
 from ..solver.loop import Outcome
+from .arguments import is_chosen
 from .batch import Batch, Rows
 from .failures import Status, failure, first_cause, sample_verdict, verdict
 from .problem import Problem
@@ -67,8 +68,8 @@ def first_failure(batch: Batch, chunk: Solution, done: int, index: Tensor | None
         tuple(map(int, np.add(place, request.first_index))),
         batch.p,
         batch.ranks,
-        maskable=bool(batch.shape) and not batch.settings.trusted,
-        takes_gaps=request.takes_gaps,
+        # Advice to shrink is no use to one who has.
+        batch.settings.arguments - ({"shrinkage"} if is_chosen(request.shrinkage) else set()),
         residual=chunk.residual[row].item(),
         iterations=chunk.iterations[row].item(),
     )

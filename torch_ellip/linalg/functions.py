@@ -1,6 +1,5 @@
 """Functions of Hermitian matrices, through one autograd function."""
 
-import inspect
 from typing import Any
 
 import torch
@@ -114,10 +113,6 @@ class _MatrixFunction(torch.autograd.Function):
             0,
             0,
         )
-
-
-# ``apply`` asks for this at every call, and finding it takes as long as a small decomposition.
-vars(_MatrixFunction.forward)["__signature__"] = inspect.signature(_MatrixFunction.forward)
 
 
 def decomposed_function(

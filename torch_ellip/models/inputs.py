@@ -17,7 +17,6 @@ from ..solver.collective import Ranks
 
 # A trial is flat if every channel is below this multiple of its usual variance.
 _FLAT = 1e-20
-_LEAVE_OUT = "or fill it with zeros, which stand for no data"
 
 
 class Inputs(NamedTuple):
@@ -70,7 +69,7 @@ def checked_covariances(X: Any, hidden: Tensor | None = None, p: int | None = No
         entries = covariances.flatten(1)
         blank = ~entries.any(-1) | entries.isnan().all(-1)
         if packed := int(sample_verdict(faults * ~blank, samples.ranks)):
-            raise failure(packed, "X", (), samples.p, samples.ranks, leave_out=_LEAVE_OUT)
+            raise failure(packed, "X", (), samples.p, samples.ranks, {"zeros"})
     found = Inputs(covariances, None, samples.result_dtype)
     return found if blank is None else found.without(blank)
 

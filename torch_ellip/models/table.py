@@ -7,9 +7,15 @@ from torch import Tensor
 
 from .._arrays import double_dtype
 from ..errors import InputError
-from ..estimators import EllipticalFit, fit_compound_gaussian, fit_elliptical
-from ..families import DensityGenerator, Family
+from ..estimators import EllipticalFit
+from ..estimators.compound import compound_fit
+from ..estimators.elliptical import elliptical_fit, with_nan_policy
+from ..families import DensityGenerator, Family, Tyler
+from ..fitting.batch import Request
 from ..fitting.failures import Status
+from ..fitting.samples import VectorSamples
+from ..fitting.settings import Settings
+from ..fitting.structures import Dense, Structure
 from ..linalg.basics import (
     apply_to_rows,
     exactly_centred,
@@ -20,6 +26,8 @@ from ..linalg.basics import (
 )
 from ..linalg.defects import channel_mixing, condition, independent_channels, singular_condition
 from ..linalg.factor import cholesky, invert_lower, whitener
+
+_ARGUMENTS = frozenset({"family", "nan_policy", "sample_weight", "shrinkage"})
 
 
 class Table(NamedTuple):
@@ -81,22 +89,36 @@ def fit_table(
     is_centred: bool,
     weights: Tensor | None,
     nan_policy: str,
-    **options: Any,
+    shrinkage: float | str,
+    structure: Structure | None,
+    device: Any,
 ) -> Table:
     """No family stands for the compound Gaussian."""
 
     def fitted(data: Tensor, on_failure: str = "raise") -> EllipticalFit:
-        given: Any = options | {"sample_weight": weights, "on_failure": on_failure}
+        settings = Settings(on_failure=on_failure, device=device, arguments=_ARGUMENTS)
+        request = Request(
+            VectorSamples,
+            "X",
+            data,
+            family or Tyler(),
+            1.0,
+            0 if is_centred else "joint",
+            weights,
+            shrinkage,
+        )
+        request = request._replace(structure=structure or Dense())
         if family is not None:
-            location = 0 if is_centred else "joint"
-            return fit_elliptical(data, family, location, nan_policy=nan_policy, **given)
+            return elliptical_fit(with_nan_policy(request, nan_policy), settings)
         if nan_policy != "raise":
             raise InputError('The compound Gaussian takes no gaps. Use family="tyler".')
-        return fit_compound_gaussian(data, **given)
+        return compound_fit(
+            request, "auto", settings._replace(arguments=_ARGUMENTS - {"nan_policy"})
+        )
 
     fit, p, reduced = fitted(rows, "mask"), rows.shape[1], None
     if not fit.converged:
-        if fit.status <= Status.TOO_FEW and options["structure"] is None:
+        if fit.status <= Status.TOO_FEW and structure is None:
             reduced = _dependence(rows if weights is None else rows[weights > 0], is_centred)
         fit = fitted(rows := rows if reduced is None else rows[:, reduced[0]])
     location, scatter = fit.location, fit.scaled_scatter(weights)

@@ -66,7 +66,7 @@ class WishartBatchNorm(TrackingLayer):
             ``fit_center``, to about 1%.
         momentum: the running centre's rate. Its average is debiased, so the first batch sets it
             and the data's units do not matter. A batch much farther from it than the last ones is
-            left out, until a few more show that the change lasts.
+            left out, until a few more show that the change lasts. None weighs all batches alike.
         affine: learn the bias. The parameter is ``bias_root``, whose square stays semidefinite
             under any optimizer.
         process_group: take the batch from all this group's ranks, as ``SyncBatchNorm`` does.
@@ -83,7 +83,7 @@ class WishartBatchNorm(TrackingLayer):
         p: int,
         n: float | None = None,
         family: DensityGenerator | None = None,
-        momentum: float = 0.1,
+        momentum: float | None = 0.1,
         affine: bool = True,
         process_group: Any = None,
         *,
@@ -92,8 +92,8 @@ class WishartBatchNorm(TrackingLayer):
         dtype: Any = None,
     ) -> None:
         super().__init__(n, family)
-        if not 0 < momentum <= 1:
-            raise InputError(f"momentum must lie in (0, 1]; got {momentum}.")
+        if momentum is not None and not 0 < momentum <= 1:
+            raise InputError(f"momentum must be None, or lie in (0, 1]; got {momentum}.")
         self.p, self.momentum, self.process_group = p, momentum, process_group
         identity = torch.eye(p, device=device, dtype=dtype)
         if affine:
@@ -105,10 +105,14 @@ class WishartBatchNorm(TrackingLayer):
             spread = torch.nn.Parameter(identity.real.new_zeros(1)) if affine else None
             self.register_parameter("log_spread", spread)
 
-    @torch.no_grad()
-    def reset_parameters(self) -> None:
+    def reset_running_stats(self) -> None:
+        """Forget the statistics, those of all domains too."""
         self._domains = None
         self._write(None, self._fresh())
+
+    @torch.no_grad()
+    def reset_parameters(self) -> None:
+        self.reset_running_stats()
         if self.bias_root is not None:
             self.bias_root.copy_(self.running_center)
         if self.dispersion and self.log_spread is not None:
@@ -200,7 +204,7 @@ class WishartBatchNorm(TrackingLayer):
             # As many batches as make the next one's rate the usual one.
             running = running._replace(
                 center=unwhiten(frame.to(double_dtype(frame.dtype))),
-                batches=running.batches + math.ceil(3 / self.momentum),
+                batches=running.batches + math.ceil(3 / (self.momentum or 1)),
             )
             if self.dispersion:
                 found = Spread.of(_mapped(flat, groups, frame.mH)).log_dispersions(groups)

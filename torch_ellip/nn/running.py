@@ -19,14 +19,16 @@ _MARGIN = 1.5
 _DISPERSION_REACH = 0.5
 
 
-def _rate(count: Tensor, momentum: float) -> Tensor:
+def _rate(count: Tensor, momentum: float | None) -> Tensor:
     """That of a debiased average, so that the first batch sets it."""
+    if momentum is None:
+        return 1 / count
     return momentum / -(count * math.log1p(-momentum)).expm1()
 
 
 @fused(2, 0, 2, 0)
 def _followed(
-    running: Tensor, reach: Tensor, frame: Tensor, count: Tensor, momentum: float
+    running: Tensor, reach: Tensor, frame: Tensor, count: Tensor, momentum: float | None
 ) -> tuple[Tensor, Tensor]:
     """The running centre and reach after batch number ``count``, whose whitener is ``frame``.
 
@@ -70,7 +72,7 @@ class Running(NamedTuple):
         return cls(identity.repeat(*shape, 1, 1), zeros + FIRST_REACH, zeros.long(), zeros)
 
     @torch.no_grad()
-    def after_center(self, frame: Tensor, empty: Tensor | None, momentum: float) -> Self:
+    def after_center(self, frame: Tensor, empty: Tensor | None, momentum: float | None) -> Self:
         """After a batch whose centre has this whitener, unless it is ``empty``."""
         wide, count = double_dtype(frame.dtype), self.batches + 1
         state = self.center.to(wide), self.reach.double(), frame.to(wide), count.double()
@@ -81,10 +83,10 @@ class Running(NamedTuple):
         return self._replace(center=center.to(self.center.dtype), reach=reach, batches=count)
 
     @torch.no_grad()
-    def after_dispersion(self, found: Tensor, momentum: float) -> Self:
+    def after_dispersion(self, found: Tensor, momentum: float | None) -> Self:
         """After a batch of this log dispersion, which is NaN if it has none."""
         step = (found - self.log_dispersion).nan_to_num(0)
-        if momentum < 1:
+        if momentum != 1:
             bounded = step.clamp(-_DISPERSION_REACH, _DISPERSION_REACH)
             step = torch.where(self.batches > 1, _rate(self.batches, momentum) * bounded, step)
         return self._replace(log_dispersion=self.log_dispersion + step)

@@ -56,6 +56,11 @@ class RiemannianCG(torch.optim.Optimizer):
             raise InputError("lr must be non-negative.")
         super().add_param_group(param_group)
 
+    @property
+    def converged(self) -> bool:
+        """Whether the last ``step`` ended at ``tol`` or at rounding, and not at ``max_iter``."""
+        return any(memory.get("converged", False) for memory in self.state.values())
+
     @torch.no_grad()
     def step(self, closure: Callable[[], Any]) -> Any:  # type: ignore[override]
         """Take up to ``max_iter`` iterations. Returns the loss before the first."""
@@ -100,6 +105,8 @@ class RiemannianCG(torch.optim.Optimizer):
         for param, direction in zip(params, search.direction):
             self.state[param]["direction"] = direction
         memory.update(iterations=count, curvature=float(search.curvature))
+        is_done = search.gradient_norm2 <= enough or search.stalled or idle == _IDLE_STEPS
+        memory.update(converged=bool(is_done))
         memory.update(noise=float(search.noise), loss=float(search.loss))
         return first_loss
 
