@@ -14,7 +14,6 @@ from torch.distributions import biject_to, kl_divergence, transform_to
 
 import torch_ellip as te
 from torch_ellip import diagnostics, nn, sklearn
-from torch_ellip.linalg.basics import real_view
 
 GAUSSIAN = 1e12
 
@@ -46,7 +45,12 @@ def test_the_bijections_jacobian(dtype):
     free, above = torch.randn(3 + 3 * field(dtype), dtype=F64), tuple(torch.triu_indices(3, 3, 1))
 
     def entries(x):
-        return torch.cat([transform(x).diagonal().real, real_view(transform(x)[above])])
+        upper = transform(x)[above]
+        return torch.cat(
+            [transform(x).diagonal().real, upper.real, upper.imag]
+            if dtype.is_complex
+            else [transform(x).diagonal(), upper]
+        )
 
     expected = torch.autograd.functional.jacobian(entries, free).slogdet().logabsdet
     assert_close(transform.log_abs_det_jacobian(free, transform(free)), expected, 1e-10)

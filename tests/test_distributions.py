@@ -92,7 +92,9 @@ def test_nearly_singular_draws_are_finite_and_never_redrawn():
     S = te.EllipticalWishart(3.1, torch.eye(4)).sample((20_000,))
     assert S.isfinite().all()
     assert scipy.stats.kstest(array(S[:, 3, 3]), scipy.stats.chi2(3.1).cdf).pvalue > 0.01
-    assert (torch.linalg.eigvalsh(S.double())[:, 0] < 1e-6).double().mean() > 0.3
+    exact = te.EllipticalWishart(3.1, torch.eye(4, dtype=F64)).sample((20_000,))
+    shares = [(torch.linalg.eigvalsh(x.double())[:, 0] < 1e-4).double().mean() for x in (S, exact)]
+    assert shares[1] > 0.5 and abs(shares[0] - shares[1]) < 0.02
 
 
 def test_rsample_has_the_gradient_of_the_mean(dtype):

@@ -176,6 +176,17 @@ def test_many_tiny_matrices_need_no_solver(scale, p, single):
         assert ((basis.mH @ basis - torch.eye(p)).abs() < allowed).all()
 
 
+@pytest.mark.filterwarnings("ignore")
+def test_compiled_layers_keep_both_guards():
+    model, graphs = torch.nn.Sequential(nn.BiMap(6, 5), nn.LogEig()).to(GPU), []
+    torch.compiler.reset()
+    with tf32():
+        compiled = torch.compile(model, backend=lambda x, _: graphs.append(x) or x, fullgraph=True)
+        compiled(torch.empty(5000, 6, 6, device=GPU))
+    code = "".join(getattr(x, "code", "") for x in graphs[0].modules())
+    assert code.count("linalg_eigh(") == 3 and "float64" in code
+
+
 def test_no_decomposition_is_larger_than_its_workspace_allows(monkeypatch):
     monkeypatch.setattr(eigen, "_WORKSPACE", 2**22)
     X = vectors(60, 12, 6) * (torch.arange(6) > 0)

@@ -148,7 +148,7 @@ def test_a_failed_factorization_is_flagged_alone(count, p, dtype, two_threads):
 
 
 def test_guarded_decomposition_splits_huge_batches(monkeypatch):
-    monkeypatch.setattr(eigen, "_CUDA_COUNT", 4)
+    monkeypatch.setattr(eigen, "_WORKSPACE", 2**18 * 4)
     x = spd(3, 5, 6, dtype=C64)
     values, vectors = eigen.in_guarded_calls(x, True)
     assert (values.dtype, vectors.dtype) == (F32, C64)

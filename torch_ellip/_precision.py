@@ -35,6 +35,9 @@ class _WideProducts(TorchFunctionMode):
 
 
 def _cuts_digits(kind: str) -> bool:
+    if torch.compiler.is_compiling():
+        # The compiler can read only this older switch.
+        return kind != "cpu" and torch.backends.cuda.matmul.allow_tf32
     backend: Any = torch.backends.mkldnn if kind == "cpu" else torch.backends.cuda
     return backend.matmul.fp32_precision not in ("none", "ieee")
 

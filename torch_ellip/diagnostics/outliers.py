@@ -141,17 +141,17 @@ def outlier_p_values(S: Any, fit: WishartFit | CenterFit | EllipticalFit) -> Ten
 
     They allow for the error in the fit, so they hold their level for new matrices, and are
     conservative for those that were fitted. A ``fit_center`` result has no law, so matrices are
-    judged against the medians and spreads of those that it was fitted to. For a fit of vectors, S
-    holds new rows ``(..., m, p)``, and the p-value is that of ``detection.rx``.
+    judged against the medians and spreads of those that it was fitted to. For a fit of vectors,
+    S holds new rows ``(..., m, p)``, and the p-value is that of ``detection.rx``.
     """
     if isinstance(fit, EllipticalFit):
         # It checks the rows, and has the shape to which they broadcast.
-        shape = fit.mahalanobis(S).shape
+        batch = fit.mahalanobis(S).shape
         rows = as_tensor(S, "S").to(fit.scatter.device)
-        return rx(rows.expand(*shape, -1).movedim(-2, 0), fit).p_value.movedim(0, -1)
+        return rx(rows.expand(*batch, -1).movedim(-2, 0), fit).p_value.movedim(0, -1)
     if not isinstance(fit, WishartFit | CenterFit):
         raise InputError(
-            f"fit must come from fit_center, fit_wishart or fit_elliptical; got {type(fit).__name__}."
+            f"fit must come from fit_center, fit_wishart or a fit of vectors; got {fit!r}."
         )
     found = misfits(checked_matrices(S, fit), fit)
     size, shape = (

@@ -162,7 +162,8 @@ class EllipticalWishart(ScatterDistribution):
             radius = self._once("radius", lambda: self._family.law(self._d)).rsample(shape)
             radius = self._narrow(radius.sqrt())
         # Roots are taken in double precision: the squares can leave the range of single.
-        return _bartlett(like, self._narrow(squares.sqrt()), noise, radius)
+        roots = self._narrow(squares.sqrt()).clamp_min(torch.finfo(like.dtype).tiny ** 0.5)
+        return _bartlett(like, roots, noise, radius)
 
     def log_prob(self, value: Tensor) -> Tensor:
         value = self._value(value)

@@ -32,7 +32,7 @@ def in_guarded_calls(x: Tensor, vectors: bool) -> tuple[Tensor, ...]:
     wide = x.reshape(-1, *x.shape[-2:]).to(torch.complex128 if x.is_complex() else x.dtype)
     count = max(1, _WORKSPACE // (_LEAST_BYTES + 64 * x.shape[-1] ** 2))
     results = [_lapack(piece, vectors) for piece in wide.split(count)]
-    pairs = zip(zip(*results), (x.dtype.to_real(), x.dtype))
+    pairs = zip(zip(*results), (x.real.dtype, x.dtype))
     return tuple(join(list(parts), x.shape[:-2]).to(dtype) for parts, dtype in pairs)
 
 
