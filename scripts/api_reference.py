@@ -4,6 +4,7 @@ import enum
 import importlib
 import inspect
 import re
+import textwrap
 from pathlib import Path
 
 from torch_ellip.estimators import results
@@ -15,11 +16,20 @@ INTRODUCTION = """# API reference
 
 `python scripts/api_reference.py` writes this page from the docstrings. A class also has the methods
 of its torch, geoopt or scikit-learn base. Modules that are not listed here are internal.
+The examples assume `import numpy as np`, `import torch` and `import torch_ellip as te`.
 """
+
+
+def example(found):
+    return f"```pycon\n{textwrap.dedent(found[1]).strip()}\n```\n"
 
 
 def markdown(docstring):
     text = inspect.cleandoc(docstring).replace("``", "`")
+    text = re.sub(r"^Example:\n((?:    .*\n?)+)", example, text, flags=re.M)
+    text = re.sub(
+        r"^Reference:\n((?:    .*\n?)+)", lambda x: " ".join(x[0].split()), text, flags=re.M
+    )
     text = re.sub(r"^(Args|Attributes|Raises):$", r"\1:\n", text, flags=re.M)
     text = re.sub(r"^    (\w+): ", r"- `\1`: ", text, flags=re.M)
     return re.sub(r"^ {8}", "  ", text, flags=re.M)
@@ -61,15 +71,23 @@ def entry(name, value):
     return "\n\n".join(parts) + "\n"
 
 
-def page():
-    parts = [INTRODUCTION]
+def public():
+    """Each module, with its own public functions and classes by name."""
     for name in MODULES:
         module = importlib.import_module(f"torch_ellip.{name}".rstrip("."))
-        parts.append(f"## {module.__name__}\n\n{markdown(module.__doc__)}\n")
         members = {key: getattr(module, key) for key in module.__all__}
-        if not name:
+        yield (
+            module,
+            {k: x for k, x in members.items() if "torch_ellip" in getattr(x, "__module__", "")},
+        )
+
+
+def page():
+    parts = [INTRODUCTION]
+    for module, members in public():
+        parts.append(f"## {module.__name__}\n\n{markdown(module.__doc__)}\n")
+        if module.__name__ == "torch_ellip":
             members |= {"Report": results.Report, "Fit": results.Fit}
-        members = {key: value for key, value in members.items() if not inspect.ismodule(value)}
         ordered = sorted(members, key=lambda key: (not key.startswith("fit_"), key))
         parts += [entry(key, members[key]) for key in ordered]
     return "\n".join(parts)

@@ -1,5 +1,6 @@
 """The manual runs, and so does the demo."""
 
+import doctest
 import re
 import sys
 
@@ -8,7 +9,10 @@ import demo
 import matplotlib.pyplot as plt
 import numpy as np
 import pytest
+import torch
 from support import C128, DATA, ROOT, array, free_port, matrices, real_data
+
+import torch_ellip as te
 
 pytestmark = pytest.mark.host
 
@@ -37,6 +41,19 @@ def test_snippets_run_in_order(name, tmp_path, monkeypatch):
 def test_links_lead_to_files(path):
     targets = re.findall(r"\]\(([\w./-]+)[#)]", path.read_text("utf-8"))
     assert [target for target in targets if not (path.parent / target).exists()] == []
+
+
+PUBLIC = {name: x for _, members in api_reference.public() for name, x in members.items()}
+
+
+@pytest.mark.parametrize("name", PUBLIC)
+def test_each_public_name_has_an_example_that_runs(name):
+    plt.switch_backend("agg")
+    names = {"np": np, "torch": torch, "te": te}
+    test = doctest.DocTestParser().get_doctest(PUBLIC[name].__doc__, names, name, None, 0)
+    failed, attempted = doctest.DocTestRunner(optionflags=doctest.ELLIPSIS).run(test)
+    plt.close("all")
+    assert attempted and not failed
 
 
 def test_the_api_reference_is_current():

@@ -1,12 +1,11 @@
 """Pictures of a fit, with the ``plot`` extra. Each draws on ``ax``, or new axes, and returns it."""
 
-from typing import Any
-
 import matplotlib.pyplot as plt
 import numpy as np
 import scipy.special
 from matplotlib.axes import Axes
 
+from ._typing import ArrayLike
 from .diagnostics import tail_probabilities
 from .errors import InputError
 from .estimators.results import Fit, WishartFit
@@ -20,8 +19,14 @@ def _axes(fit: Fit, ax: Axes | None) -> Axes:
     return ax or plt.subplots()[1]
 
 
-def quantiles(S: Any, fit: WishartFit, ax: Axes | None = None) -> Axes:
-    """Observed against fitted quantiles of the matrices' sizes and shapes, as normal scores."""
+def quantiles(S: ArrayLike, fit: WishartFit, ax: Axes | None = None) -> Axes:
+    """Observed against fitted quantiles of the matrices' sizes and shapes, as normal scores.
+
+    Example:
+        >>> from torch_ellip import plot
+        >>> S = te.EllipticalWishart(10, torch.eye(3), te.StudentT(5)).sample((200,))
+        >>> ax = plot.quantiles(S, te.fit_wishart(S, 10, te.StudentT(5)))
+    """
     ax = _axes(fit, ax)
     for tail, label in zip(tail_probabilities(S, fit), ("size", "shape")):
         if not tail.isnan().all():
@@ -37,7 +42,13 @@ def quantiles(S: Any, fit: WishartFit, ax: Axes | None = None) -> Axes:
 
 
 def weights(fit: Fit, ax: Axes | None = None) -> Axes:
-    """Each sample's weight. Low ones are outliers."""
+    """Each sample's weight. Low ones are outliers.
+
+    Example:
+        >>> from torch_ellip import plot
+        >>> S = te.EllipticalWishart(10, torch.eye(3), te.StudentT(5)).sample((200,))
+        >>> ax = plot.weights(te.fit_wishart(S, 10, te.StudentT(5)))
+    """
     ax = _axes(fit, ax)
     values = fit.weights.numpy(force=True).ravel()
     ax.plot(values, ".")
@@ -46,7 +57,13 @@ def weights(fit: Fit, ax: Axes | None = None) -> Axes:
 
 
 def convergence(fit: Fit, ax: Axes | None = None) -> Axes:
-    """The residual at each iteration, for each problem of a fit with ``keep_history=True``."""
+    """The residual at each iteration, for each problem of a fit with ``keep_history=True``.
+
+    Example:
+        >>> from torch_ellip import plot
+        >>> S = te.EllipticalWishart(10, torch.eye(3), te.StudentT(5)).sample((200,))
+        >>> ax = plot.convergence(te.fit_wishart(S, 10, te.StudentT(5), keep_history=True))
+    """
     if fit.history is None:
         raise InputError("This fit has no history. Fit again with keep_history=True.")
     ax = ax or plt.subplots()[1]

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from .._arrays import as_companion, as_tensor, broadcast_shapes, double_dtype
+from .._typing import ArrayLike
 from ..distributions.constraints import require_finite_vectors
 from ..errors import InputError, first
 from ..estimators import EllipticalFit, WindowFit
@@ -24,7 +25,14 @@ _DRAWS = 8192
 
 
 class Detection:
-    """A detector's ``statistic``, and its ``p_value``, which is computed when it is first read."""
+    """A detector's ``statistic``, and its ``p_value``, which is computed when it is first read.
+
+    Example:
+        >>> fit = te.fit_elliptical(torch.randn(50, 4, dtype=torch.complex64), location=0)
+        >>> found = te.detection.rx(torch.ones(7, 4), fit)
+        >>> found.statistic.shape == found.p_value.shape == (7,)
+        True
+    """
 
     def __init__(self, statistic: Tensor, calibrate: Callable[[], Tensor]) -> None:
         self.statistic, self._calibrate = statistic, calibrate
@@ -115,7 +123,7 @@ def _detect(detector: Detector, x: Any, steering: Any, fit: VectorFit, draws: in
     return Detection(statistic.to(dtype), functools.partial(_calibrated, *fixed))
 
 
-def anmf(x: Any, steering: Any, fit: VectorFit, *, draws: int = _DRAWS) -> Detection:
+def anmf(x: ArrayLike, steering: ArrayLike, fit: VectorFit, *, draws: int = _DRAWS) -> Detection:
     """The adaptive normalized matched filter, |sᴴΣ⁻¹z|² / (sᴴΣ⁻¹s · zᴴΣ⁻¹z), for z = x − μ.
 
     It ignores the cell's power, so with ``Tyler()`` its false alarms are the same for any texture.
@@ -126,20 +134,50 @@ def anmf(x: Any, steering: Any, fit: VectorFit, *, draws: int = _DRAWS) -> Detec
         fit: of the clutter. Its failed problems give NaN.
         draws: where no formula gives the p-value, the cells that are simulated for each problem.
             No p-value is then below about 1/draws.
+
+    Example:
+        >>> fit = te.fit_elliptical(torch.randn(50, 4, dtype=torch.complex64), location=0)
+        >>> steering = torch.ones(4)
+        >>> bool(te.detection.anmf(steering + torch.randn(4) / 50, steering, fit).p_value < 1e-4)
+        True
+
+    Reference:
+        E. Conte, M. Lops and G. Ricci, "Asymptotically optimum radar detection in compound-Gaussian
+        clutter", IEEE Transactions on Aerospace and Electronic Systems, 1995.
     """
     return _detect(Detector.ANMF, x, steering, fit, draws)
 
 
-def amf(x: Any, steering: Any, fit: VectorFit, *, draws: int = _DRAWS) -> Detection:
+def amf(x: ArrayLike, steering: ArrayLike, fit: VectorFit, *, draws: int = _DRAWS) -> Detection:
     """The adaptive matched filter, |sᴴΣ⁻¹z|² / sᴴΣ⁻¹s, with the arguments of ``anmf``.
 
     It is the more powerful in Gaussian clutter. Its p-value is for clutter of the family's law;
     for Tyler and the compound Gaussian, of Student's law with the textures that the fit saw; and
     otherwise for Gaussian clutter.
+
+    Example:
+        >>> fit = te.fit_elliptical(torch.randn(50, 4, dtype=torch.complex64), location=0)
+        >>> bool(te.detection.amf(3 * torch.ones(4), torch.ones(4), fit).p_value < 1e-4)
+        True
+
+    Reference:
+        F. C. Robey, D. R. Fuhrmann, E. J. Kelly and R. Nitzberg, "A CFAR adaptive matched filter
+        detector", IEEE Transactions on Aerospace and Electronic Systems, 1992.
     """
     return _detect(Detector.AMF, x, steering, fit, draws)
 
 
-def rx(x: Any, fit: VectorFit, *, draws: int = _DRAWS) -> Detection:
-    """Reed and Xiaoli's zᴴΣ⁻¹z, for a target of any signature. The rest is as in ``amf``."""
+def rx(x: ArrayLike, fit: VectorFit, *, draws: int = _DRAWS) -> Detection:
+    """The RX detector, zᴴΣ⁻¹z, for a target of any signature. The rest is as in ``amf``.
+
+    Example:
+        >>> fit = te.fit_elliptical(torch.randn(50, 4, dtype=torch.complex64), location=0)
+        >>> bool(te.detection.rx(torch.tensor([9.0, 0, 0, 0]), fit).p_value < 1e-4)
+        True
+
+    Reference:
+        I. S. Reed and X. Yu, "Adaptive multiple-band CFAR detection of an optical pattern with
+        unknown spectral distribution", IEEE Transactions on Acoustics, Speech, and Signal
+        Processing, 1990.
+    """
     return _detect(Detector.RX, x, None, fit, draws)

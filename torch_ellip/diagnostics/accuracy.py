@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import scipy.special
 import torch
@@ -12,6 +12,7 @@ from .._arrays import (
     as_companion,
     double_dtype,
 )
+from .._typing import ArrayLike
 from ..errors import InputError, require_choice
 from ..estimators import EllipticalFit, WishartFit
 from ..families.base import require_density
@@ -61,6 +62,16 @@ def cramer_rao_bound(fit: WishartFit | EllipticalFit, metric: str = "fisher") ->
     ``metric`` is "fisher", that of ``EllipticalWishartManifold``, or "affine", that of
     ``PositiveDefinite``. Estimated parameters raise the bound. For a fit of vectors it is the
     scatter's, with the parameters taken as known.
+
+    Example:
+        >>> S = te.EllipticalWishart(10, torch.eye(3), te.StudentT(5)).sample((200,))
+        >>> fit = te.fit_wishart(S, 10, te.StudentT(5))
+        >>> round(float(te.diagnostics.cramer_rao_bound(fit)), 3)  # 6 parameters over 200
+        0.03
+
+    Reference:
+        I. Ayadi, F. Bouchard and F. Pascal, "Elliptical Wishart distribution: maximum likelihood
+        estimator from information geometry", ICASSP 2023.
     """
     require_choice("metric", metric, ("fisher", "affine"))
     if isinstance(fit, EllipticalFit):
@@ -76,12 +87,18 @@ class ConfidenceRegion(NamedTuple):
     """The centres whose ``statistic`` about ``fit.center`` is at most ``threshold``.
 
     With known parameters the statistic is K times the squared Fisher distance.
+
+    Example:
+        >>> S = te.EllipticalWishart(10, torch.eye(3), te.StudentT(5)).sample((200,))
+        >>> fit = te.fit_wishart(S, 10, te.StudentT(5))
+        >>> float(te.diagnostics.confidence_region(fit).p_value(fit.center).round())
+        1.0
     """
 
     fit: WishartFit
     threshold: float
 
-    def statistic(self, center: Any) -> Tensor:
+    def statistic(self, center: ArrayLike) -> Tensor:
         fitted = self.fit.center.to(double_dtype(self.fit.center.dtype))
         factor = factorize(
             as_companion(center, "center", fitted.dtype, fitted.device), "center", True
@@ -94,15 +111,22 @@ class ConfidenceRegion(NamedTuple):
         spread = real_entries(traceless(logarithm)).square().sum(-1)
         return shape * spread + scale * trace(logarithm).square() / fitted.shape[-1]
 
-    def contains(self, center: Any) -> Tensor:
+    def contains(self, center: ArrayLike) -> Tensor:
         return self.statistic(center) <= self.threshold
 
-    def p_value(self, center: Any) -> Tensor:
+    def p_value(self, center: ArrayLike) -> Tensor:
         return chi2_survival(self.statistic(center), hermitian_dimension(self.fit.center))
 
 
 def confidence_region(fit: WishartFit, level: float = 0.95) -> ConfidenceRegion:
-    """The region that holds the true centre with probability ``level``, for many matrices."""
+    """The region that holds the true centre with probability ``level``, for many matrices.
+
+    Example:
+        >>> S = te.EllipticalWishart(10, torch.eye(3), te.StudentT(5)).sample((200,))
+        >>> fit = te.fit_wishart(S, 10, te.StudentT(5))
+        >>> bool(te.diagnostics.confidence_region(fit).contains(2 * torch.eye(3)))
+        False
+    """
     if not 0 < level < 1:
         raise InputError(f"level must lie strictly between 0 and 1; got {level}.")
     _information(fit)

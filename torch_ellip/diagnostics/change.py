@@ -16,6 +16,7 @@ from .._arrays import (
     double_dtype,
     require_square,
 )
+from .._typing import ArrayLike
 from ..errors import InputError
 from ..errors import first as first_flagged
 from ..estimators import WishartFit
@@ -170,12 +171,12 @@ class _Pair(NamedTuple):
 
 @torch.no_grad()
 def change_test(
-    first: Any,
-    second: Any,
+    first: ArrayLike,
+    second: ArrayLike,
     n: Parameter | None,
     family: DensityGenerator | None = None,
     *,
-    sample_weight: Any = None,
+    sample_weight: ArrayLike | tuple[ArrayLike | None, ArrayLike | None] | None = None,
     on_failure: str = "raise",
 ) -> TestResult:
     """Test that two sets ``(..., K, p, p)`` of sums of n outer products share a centre.
@@ -191,6 +192,11 @@ def change_test(
         sample_weight: a pair, one for each set; or one array, the first set's and then the
             second's. A matrix of weight 0 may hold anything.
         on_failure: "mask" gives NaN for a problem that cannot be tested, and does not raise.
+
+    Example:
+        >>> C = te.EllipticalWishart(20, torch.eye(3) / 20).sample((40,))
+        >>> bool(te.diagnostics.change_test(C[:20], 3 * C[20:], 20).p_value < 1e-4)
+        True
     """
     sets, settings = (
         _sets(first, second),

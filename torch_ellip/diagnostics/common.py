@@ -27,7 +27,14 @@ from ..linalg.factor import whitener
 
 
 class TestResult(NamedTuple):
-    """A ``statistic``, and the ``p_value`` of one at least as large."""
+    """A ``statistic``, and the ``p_value`` of one at least as large.
+
+    Example:
+        >>> C = te.EllipticalWishart(20, torch.eye(3) / 20).sample((40,))
+        >>> statistic, p_value = te.diagnostics.change_test(C[:20], C[20:], 20)
+        >>> bool(p_value > 0.01)
+        True
+    """
 
     statistic: Tensor
     p_value: Tensor

@@ -1,7 +1,5 @@
 """Whether matrices follow the law that was fitted to them."""
 
-from typing import Any
-
 import torch
 from torch import Tensor
 
@@ -9,6 +7,7 @@ from .._arrays import (
     as_tensor,
     double_dtype,
 )
+from .._typing import ArrayLike
 from ..distributions import EllipticalWishart
 from ..errors import InputError, first
 from ..estimators import WishartFit, fit_wishart
@@ -25,11 +24,16 @@ def _anderson_darling(S: Tensor, fit: WishartFit) -> Tensor:
 
 
 @torch.no_grad()
-def goodness_of_fit(S: Any, fit: WishartFit, resamples: int = 199) -> TestResult:
+def goodness_of_fit(S: ArrayLike, fit: WishartFit, resamples: int = 199) -> TestResult:
     """Test that the matrices to which ``fit`` was made follow the fitted law.
 
     The statistic adds the Anderson-Darling statistics of the two ``tail_probabilities``. Its
     p-value comes from refitting ``resamples`` simulated sets, with torch's global generator.
+
+    Example:
+        >>> S = te.EllipticalWishart(10, torch.eye(3), te.StudentT(5)).sample((200,))
+        >>> bool(te.diagnostics.goodness_of_fit(S, te.fit_wishart(S, 10)).p_value < 0.01)
+        True
     """
     S = as_tensor(S, "S")
     statistic = _anderson_darling(S, fit)

@@ -1,11 +1,12 @@
 """Whether a series of matrices has one centre throughout, and where it changes."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from .._arrays import as_companion, as_tensor, as_weights, broadcast_shapes, double_dtype
+from .._typing import ArrayLike
 from ..errors import InputError, first
 from ..estimators.wishart import wishart_fit, wishart_request
 from ..families import Family, Gaussian, Tyler
@@ -24,7 +25,14 @@ from ..linalg.fusion import fused
 
 
 class ChangeResult(NamedTuple):
-    """A ``statistic``, its ``p_value``, and the index of the first matrix after the ``change``."""
+    """A ``statistic``, its ``p_value``, and the index of the first matrix after the ``change``.
+
+    Example:
+        >>> C = te.EllipticalWishart(20, torch.eye(3) / 20).sample((40,))
+        >>> C[25:] *= 3
+        >>> int(te.diagnostics.omnibus_test(C, 20).change)
+        25
+    """
 
     statistic: Tensor
     p_value: Tensor
@@ -95,14 +103,14 @@ def _survival(statistic: Tensor, mean: Tensor, variance: Tensor, third: Tensor) 
 
 @torch.no_grad()
 def omnibus_test(
-    S: Any,
+    S: ArrayLike,
     n: Parameter,
     family: Family = Gaussian(),
     *,
-    sample_weight: Any = None,
+    sample_weight: ArrayLike | None = None,
     on_failure: str = "raise",
 ) -> ChangeResult:
-    """Test that a series of sums of n outer products has one centre (Conradsen and others, 2016).
+    """Test that a series of sums of n outer products has one centre, and find where it changes.
 
     The statistic is −2·log of the likelihood ratio against a centre for each date. Its p-value
     comes from its first three cumulants, so it holds for few looks and for long series. A series
@@ -116,6 +124,16 @@ def omnibus_test(
         sample_weight: ``(..., T)``, 0 for a missing date, which may hold anything. A weight below
             the series' largest stands for that share of the n looks.
         on_failure: "mask" gives NaN for a series that holds a bad matrix, and does not raise.
+
+    Example:
+        >>> C = te.EllipticalWishart(20, torch.eye(3) / 20).sample((40,))
+        >>> C[25:] *= 3
+        >>> bool(te.diagnostics.omnibus_test(C, 20).p_value < 1e-6)
+        True
+
+    Reference:
+        K. Conradsen, A. A. Nielsen and H. Skriver, "Determining the points of change in time series
+        of polarimetric SAR data", IEEE Transactions on Geoscience and Remote Sensing, 2016.
     """
     if not (type(family) is Tyler or getattr(family, "weighs_alike", False)):
         raise InputError(f"family must be Gaussian() or Tyler(); got {family!r}.")
@@ -126,8 +144,8 @@ def omnibus_test(
     request.kind.check_shape(tuple(S.shape), "S")
     if not S.shape[-3]:
         raise InputError(f"S has no dates: its shape is {tuple(S.shape)}. Give it one at least.")
-    given = S.real.new_ones(S.shape[-3]) if sample_weight is None else sample_weight
-    weights = as_weights(given, "sample_weight", S.shape[-3], S.device)
+    stated = S.real.new_ones(S.shape[-3]) if sample_weight is None else sample_weight
+    weights = as_weights(stated, "sample_weight", S.shape[-3], S.device)
     n = as_companion(above(n, 0, "n", "positive"), "n", torch.float64, S.device)
     broadcast_shapes(S=S.shape[:-3], sample_weight=weights.shape[:-1], n=n.shape)
     weights = weights / weights.amax(-1, True).clamp_min(1e-300)

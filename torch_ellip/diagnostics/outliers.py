@@ -1,13 +1,13 @@
 """How unusual each matrix is, in its size and in its shape."""
 
 import math
-from typing import Any
 
 import scipy.special
 import torch
 from torch import Tensor
 
 from .._arrays import as_tensor
+from .._typing import ArrayLike
 from ..detection import rx
 from ..errors import InputError
 from ..estimators import CenterFit, EllipticalFit, WishartFit
@@ -33,11 +33,18 @@ def _has_shape(n: Tensor, p: int) -> Tensor:
 
 
 @torch.no_grad()
-def tail_probabilities(S: Any, fit: WishartFit) -> tuple[Tensor, Tensor]:
+def tail_probabilities(S: ArrayLike, fit: WishartFit) -> tuple[Tensor, Tensor]:
     """For each matrix ``(..., K)``, the chance of a larger size, and of a shape farther from Σ's.
 
     Under the fitted law, taken as exact, the two are independent and uniform. The second is NaN
     where matrices have no shape to judge: p = 1, or n ≤ p − 1. Both are NaN for a masked problem.
+
+    Example:
+        >>> S = te.EllipticalWishart(10, torch.eye(3), te.StudentT(5)).sample((200,))
+        >>> fit = te.fit_wishart(S, 10, te.StudentT(5))
+        >>> of_sizes, of_shapes = te.diagnostics.tail_probabilities(S, fit)
+        >>> round(float(of_sizes.mean()), 1)
+        0.5
     """
     family = family_of(fit)
     S = checked_matrices(S, fit)
@@ -136,13 +143,19 @@ def _about_a_center(q: Tensor, misfit: Tensor, fit: CenterFit) -> tuple[Tensor, 
 
 
 @torch.no_grad()
-def outlier_p_values(S: Any, fit: WishartFit | CenterFit | EllipticalFit) -> Tensor:
+def outlier_p_values(S: ArrayLike, fit: WishartFit | CenterFit | EllipticalFit) -> Tensor:
     """A p-value for each matrix ``(..., K)``: small if it is too large, too small or misshapen.
 
     They allow for the error in the fit, so they hold their level for new matrices, and are
     conservative for those that were fitted. A ``fit_center`` result has no law, so matrices are
     judged against the medians and spreads of those that it was fitted to. For a fit of vectors,
     S holds new rows ``(..., m, p)``, and the p-value is that of ``detection.rx``.
+
+    Example:
+        >>> C = te.EllipticalWishart(20, torch.eye(3) / 20).sample((40,))
+        >>> C[7, 0, 0] *= 50
+        >>> int(te.diagnostics.outlier_p_values(C, te.fit_center(C)).argmin())
+        7
     """
     if isinstance(fit, EllipticalFit):
         # It checks the rows, and has the shape to which they broadcast.

@@ -23,6 +23,11 @@ class CompoundGaussian(LocationScatterDistribution):
         location: μ, of shape ``(..., p)``.
         scatter: Σ, of shape ``(..., p, p)``. Fits give it determinant 1; here it may have any.
         textures: τ > 0, of shape ``(..., n)``.
+
+    Example:
+        >>> law = te.CompoundGaussian(torch.zeros(3), torch.eye(3), torch.rand(10) + 0.1)
+        >>> law.sample().shape
+        torch.Size([10, 3])
     """
 
     @property

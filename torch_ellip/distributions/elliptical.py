@@ -66,6 +66,11 @@ class Elliptical(LocationScatterDistribution):
         location: μ, of shape ``(..., p)``.
         scatter: Σ, of shape ``(..., p, p)``; the covariance for ``Gaussian()``.
         family: the density generator h.
+
+    Example:
+        >>> law = te.Elliptical(torch.zeros(2), torch.eye(2), te.StudentT(4))
+        >>> law.variance
+        tensor([2., 2.])
     """
 
     @constraints.dependent_property(is_discrete=False, event_dim=1)

@@ -64,6 +64,15 @@ class EllipticalWishart(ScatterDistribution):
         family: with ``Gaussian()`` this is ``torch.distributions.Wishart(n, center)``.
 
     A mean or mode that does not exist is NaN. A variance is then infinite, or NaN with the mean.
+
+    Example:
+        >>> law = te.EllipticalWishart(10, torch.eye(3), te.StudentT(5))
+        >>> law.log_prob(law.sample((7,))).shape
+        torch.Size([7])
+
+    Reference:
+        I. Ayadi, F. Bouchard and F. Pascal, "Elliptical Wishart distribution: maximum likelihood
+        estimator from information geometry", ICASSP 2023.
     """
 
     @property

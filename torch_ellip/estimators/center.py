@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from .._typing import ArrayLike, Device, Group
 from ..families import Tyler
 from ..families.base import Parameter
 from ..fitting.batch import Batch, Request, as_batch
@@ -21,7 +22,7 @@ from ..linalg.basics import factor_logdet, frobenius_inner
 from ..linalg.factor import cholesky, unwhiten
 from ..linalg.fusion import fused
 from .fields import Fields
-from .results import CenterFit
+from .results import CenterFit, Report
 from .shrinkage import with_choices
 from .sizes import typical_size
 
@@ -94,18 +95,18 @@ def center_fit(request: Request, settings: Settings) -> CenterFit:
 
 
 def fit_center(
-    C: Any,
+    C: ArrayLike,
     *,
-    sample_weight: Any = None,
+    sample_weight: ArrayLike | None = None,
     shrinkage: Parameter | str = 0.0,
-    init: Any = None,
+    init: ArrayLike | Report | None = None,
     tol: float | None = None,
     max_iter: int | None = None,
     on_failure: str = "raise",
     keep_history: bool = False,
     progress: bool = False,
-    device: Any = None,
-    process_group: Any = None,
+    device: Device = None,
+    process_group: Group = None,
 ) -> CenterFit:
     """The robust centre of sample covariances, on their own scale. It needs no model.
 
@@ -122,6 +123,13 @@ def fit_center(
         shrinkage: ρ in [0, 1], or "auto". Each matrix becomes (1−ρ)·C + ρ·tr(C)/p·I.
 
     Other arguments and errors are as in ``fit_wishart``.
+
+    Example:
+        >>> C = te.EllipticalWishart(20, torch.eye(3) / 20).sample((40,))
+        >>> C[:4] *= 1e6  # artefacts
+        >>> fit = te.fit_center(C)
+        >>> bool((fit.center - torch.eye(3)).abs().max() < 0.3)
+        True
     """
     settings = Settings(
         "auto",

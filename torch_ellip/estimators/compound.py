@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from .._arrays import device_of
+from .._typing import ArrayLike, Device, Group
 from ..errors import InputError, require_choice
 from ..families import StudentT, Tyler
 from ..families.base import Parameter
@@ -27,7 +28,7 @@ from .fields import Fields
 from .held_out import reweighted_fit
 from .pilots import from_pilot
 from .regularization import chosen_floor, nearest_form
-from .results import CompoundGaussianFit
+from .results import CompoundGaussianFit, Report
 from .shrinkage import with_choices
 
 # Without regularization the likelihood has no minimum, so ε stays this far below the nearest
@@ -165,22 +166,22 @@ def compound_fit(request: Request, regularization: Any, settings: Settings) -> C
 
 
 def fit_compound_gaussian(
-    X: Any,
+    X: ArrayLike,
     regularization: Parameter | str = "auto",
     *,
-    location: Any = "joint",
-    sample_weight: Any = None,
+    location: ArrayLike = "joint",
+    sample_weight: ArrayLike | None = None,
     shrinkage: Parameter | str = 0.0,
     structure: Structure | None = None,
-    init: Any = None,
+    init: ArrayLike | Report | None = None,
     method: str = "auto",
     tol: float | None = None,
     max_iter: int | None = None,
     on_failure: str = "raise",
     keep_history: bool = False,
     progress: bool = False,
-    device: Any = None,
-    process_group: Any = None,
+    device: Device = None,
+    process_group: Group = None,
 ) -> CompoundGaussianFit:
     """Fit xᵢ ~ N(μ, τᵢ·Σ), det Σ = 1, by minimizing Σᵢ [p·log τᵢ + (tᵢ + ε)/τᵢ].
 
@@ -196,6 +197,16 @@ def fit_compound_gaussian(
         method: "cg" and "adam" descend on the product manifold; "auto" eliminates the textures.
 
     The other arguments and the errors are those of ``fit_wishart``.
+
+    Example:
+        >>> X = te.Elliptical(torch.zeros(4), torch.eye(4), te.StudentT(3)).sample((500,))
+        >>> fit = te.fit_compound_gaussian(X)
+        >>> fit.location.shape, fit.textures.shape
+        (torch.Size([4]), torch.Size([500]))
+
+    Reference:
+        A. Collas and co-authors, "A Tyler-type estimator of location and scatter leveraging
+        Riemannian optimization", ICASSP 2021.
     """
     settings = Settings(
         method,

@@ -1,8 +1,7 @@
 """M-estimators of location and scatter."""
 
-from typing import Any
-
 from .._arrays import as_tensor, as_weights, broadcast_shapes
+from .._typing import ArrayLike, Device, Group
 from ..errors import require_choice
 from ..families import Family, Gaussian
 from ..families.base import Parameter
@@ -16,7 +15,7 @@ from ..fitting.structures import Dense, Structure
 from .collapse import fit_without_collapse
 from .fields import Fields
 from .held_out import has_few, reweighted_fit, with_held_out_tails
-from .results import EllipticalFit
+from .results import EllipticalFit, Report
 from .shrinkage import with_choices
 
 
@@ -51,23 +50,23 @@ def with_nan_policy(request: Request, nan_policy: str) -> Request:
 
 
 def fit_elliptical(
-    X: Any,
+    X: ArrayLike,
     family: Family = Gaussian(),
-    location: Any = "joint",
+    location: ArrayLike = "joint",
     *,
-    sample_weight: Any = None,
+    sample_weight: ArrayLike | None = None,
     shrinkage: Parameter | str = 0.0,
     structure: Structure | None = None,
     nan_policy: str = "raise",
-    init: Any = None,
+    init: ArrayLike | Report | None = None,
     method: str = "auto",
     tol: float | None = None,
     max_iter: int | None = None,
     on_failure: str = "raise",
     keep_history: bool = False,
     progress: bool = False,
-    device: Any = None,
-    process_group: Any = None,
+    device: Device = None,
+    process_group: Group = None,
 ) -> EllipticalFit:
     """Maronna's M-estimator: μ = Σᵢ u₁(tᵢ)·xᵢ / Σᵢ u₁(tᵢ), Σ = mean u₂(tᵢ)·(xᵢ−μ)(xᵢ−μ)ᴴ.
 
@@ -85,6 +84,15 @@ def fit_elliptical(
         init: a starting scatter, a (location, scatter) pair, or an earlier fit.
 
     The other arguments and the errors are those of ``fit_wishart``.
+
+    Example:
+        >>> X = torch.randn(1000, 49, 3, dtype=torch.complex64)  # 1,000 problems
+        >>> te.fit_elliptical(X, te.Tyler(), location=0).scatter.shape
+        torch.Size([1000, 3, 3])
+
+    Reference:
+        R. A. Maronna, "Robust M-estimators of multivariate location and scatter", Annals of
+        Statistics, 1976.
     """
     settings = Settings(
         method,

@@ -8,6 +8,7 @@ import scipy.special
 from torch import Tensor
 
 from .._arrays import as_companion, as_weights, broadcast_shapes, double_dtype
+from .._typing import ArrayLike
 from ..distributions import CompoundGaussian, Elliptical, EllipticalWishart
 from ..distributions.constraints import require_finite_vectors
 from ..errors import InputError
@@ -71,7 +72,7 @@ def _matrix(matrix: Tensor) -> str:
 
 @dataclass(frozen=True, repr=False, eq=False)
 class Fit(Report):
-    """A ``Report``, and more.
+    """What every fit of a family holds, beside its ``Report``. All have the batch's shape.
 
     Attributes:
         weights: each sample's weight u(q), without its ``sample_weight``; 0 if it took no part.
@@ -94,7 +95,7 @@ class Fit(Report):
 
 @dataclass(frozen=True, repr=False, eq=False)
 class WishartFit(Fit):
-    """A ``Fit``, and more.
+    """What ``fit_wishart`` returns: the centre of each set, and the fields of a ``Fit``.
 
     Attributes:
         center: Σ, ``(..., p, p)``.
@@ -102,6 +103,12 @@ class WishartFit(Fit):
         count: the effective number of matrices, (Σw)²/Σw².
         estimated: the names of the estimated parameters.
         scale_variance: if there are any, ``count`` times the variance of the centre's log scale.
+
+    Example:
+        >>> S = te.EllipticalWishart(10, torch.eye(3), te.StudentT(5)).sample((200,))
+        >>> fit = te.fit_wishart(S, 10, te.StudentT(5))
+        >>> fit.distribution().sample((5,)).shape
+        torch.Size([5, 3, 3])
     """
 
     center: Tensor
@@ -128,6 +135,12 @@ class CenterFit(Report):
         count: the effective number of matrices, (Σw)²/Σw².
         shrinkage: the amount used.
         history: with ``keep_history``, the residual at each iteration, then NaN.
+
+    Example:
+        >>> C = te.EllipticalWishart(20, torch.eye(3) / 20).sample((40,))
+        >>> C[7] *= 100
+        >>> int(te.fit_center(C).sizes.argmax())
+        7
     """
 
     center: Tensor
@@ -148,12 +161,17 @@ class CenterFit(Report):
 
 @dataclass(frozen=True, repr=False, eq=False)
 class EllipticalFit(Fit):
-    """A fit of vectors.
+    """What ``fit_elliptical`` returns: a location and a scatter, and the fields of a ``Fit``.
 
     Attributes:
         location: μ, ``(..., p)``.
         scatter: Σ, ``(..., p, p)``.
         count: the effective number of samples, (Σw)²/Σw².
+
+    Example:
+        >>> X = te.Elliptical(torch.zeros(4), torch.eye(4), te.StudentT(3)).sample((500,))
+        >>> te.fit_elliptical(X, te.Huber()).mahalanobis(X[:5]).shape
+        torch.Size([5])
     """
 
     location: Tensor
@@ -167,7 +185,7 @@ class EllipticalFit(Fit):
         """The fitted law, for a family with a density."""
         return Elliptical(self.location, self.scatter, require_density(self.family, "A law"))
 
-    def scaled_scatter(self, sample_weight: Any = None) -> Tensor:
+    def scaled_scatter(self, sample_weight: ArrayLike | None = None) -> Tensor:
         """The scatter in the data's units, also for a family that fixes no scale.
 
         The scale then gives the median sample a Gaussian's median distance, so that Gaussian data
@@ -177,7 +195,7 @@ class EllipticalFit(Fit):
             return self.scatter
         return self.scatter * self._scale(sample_weight).unsqueeze(-1)
 
-    def mahalanobis(self, X: Any) -> Tensor:
+    def mahalanobis(self, X: ArrayLike) -> Tensor:
         """(x − μ)ᴴΣ⁻¹(x − μ) for rows ``(..., m, p)``, under the ``scaled_scatter``."""
         wide, p = double_dtype(self.scatter.dtype), self.scatter.shape[-1]
         rows = as_companion(X, "X", wide, self.scatter.device)
@@ -225,12 +243,18 @@ class EllipticalFit(Fit):
 
 @dataclass(frozen=True, repr=False, eq=False)
 class CompoundGaussianFit(EllipticalFit):
-    """An ``EllipticalFit`` whose scatter has determinant 1, and more.
+    """An ``EllipticalFit`` whose scatter has determinant 1, with each sample's power.
 
     Attributes:
         textures: τ, ``(..., n)``.
         regularization: the ε used.
         collapsed: where the unregularized likelihood fell onto one sample.
+
+    Example:
+        >>> X = te.Elliptical(torch.zeros(4), torch.eye(4), te.StudentT(3)).sample((500,))
+        >>> X[7] *= 1000
+        >>> int(te.fit_compound_gaussian(X).textures.argmax())
+        7
     """
 
     textures: Tensor
@@ -252,7 +276,7 @@ class CompoundGaussianFit(EllipticalFit):
 
 @dataclass(frozen=True, repr=False, eq=False)
 class WindowFit(Report):
-    """A ``Report`` for each pixel of an image, and more.
+    """What ``fit_windows`` returns: each pixel's estimate, and a ``Report`` of its fit.
 
     Attributes:
         location: ``(H, W, p)``; None for an image of matrices.
@@ -260,6 +284,10 @@ class WindowFit(Report):
         mahalanobis: ``(H, W)``, each pixel's squared distance under its own window's fit.
         family, count, shrinkage: those of each window's fit.
         n: ``(H, W)``, for an image of matrices.
+
+    Example:
+        >>> te.fit_windows(torch.randn(20, 30, 3), 5).mahalanobis.shape
+        torch.Size([20, 30])
     """
 
     location: Tensor | None

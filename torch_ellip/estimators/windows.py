@@ -20,6 +20,7 @@ from .._arrays import (
     result_dtype,
 )
 from .._precision import full_precision
+from .._typing import ArrayLike, Device
 from ..errors import InputError, require_choice, subscript
 from ..families import Family, Gaussian, Tyler
 from ..families.base import Parameter, require_family
@@ -163,10 +164,10 @@ class _Scan(NamedTuple):
 
 @torch.no_grad()
 def fit_windows(
-    image: Any,
+    image: ArrayLike,
     size: int | tuple[int, int],
     family: Family | str = Gaussian(),
-    location: Any = "joint",
+    location: ArrayLike = "joint",
     *,
     guard: int | tuple[int, int] | None = None,
     n: Parameter | None = None,
@@ -176,7 +177,7 @@ def fit_windows(
     max_iter: int | None = None,
     on_failure: str = "raise",
     progress: bool = False,
-    device: Any = None,
+    device: Device = None,
 ) -> WindowFit:
     """Fit the window around every pixel, a tile at a time, so that memory stays bounded.
 
@@ -195,6 +196,11 @@ def fit_windows(
             flagged, and left out of its neighbours' windows.
 
     The other arguments are those of ``fit_wishart``.
+
+    Example:
+        >>> image = torch.randn(20, 30, 3, dtype=torch.complex64)
+        >>> te.fit_windows(image, 7, te.Tyler(), location=0, guard=3).scatter.shape
+        torch.Size([20, 30, 3, 3])
     """
     require_choice("on_failure", on_failure, ("raise", "mask"))
     image = as_array(image, "image")

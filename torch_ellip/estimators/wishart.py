@@ -3,6 +3,7 @@
 import math
 from typing import Any
 
+from .._typing import ArrayLike, Device, Group
 from ..families import Family, Gaussian
 from ..families.base import Parameter
 from ..fitting.batch import Request, as_batch
@@ -13,7 +14,7 @@ from ..fitting.settings import Settings, arguments_of
 from ..fitting.solution import unknown_names
 from ..fitting.structures import Dense, Structure
 from .fields import Fields
-from .results import WishartFit
+from .results import Report, WishartFit
 from .shrinkage import with_choices
 
 
@@ -40,22 +41,22 @@ def wishart_fit(request: Request, settings: Settings) -> WishartFit:
 
 
 def fit_wishart(
-    S: Any,
+    S: ArrayLike,
     n: Parameter | None,
     family: Family = Gaussian(),
     *,
-    sample_weight: Any = None,
+    sample_weight: ArrayLike | None = None,
     shrinkage: Parameter | str = 0.0,
     structure: Structure | None = None,
-    init: Any = None,
+    init: ArrayLike | Report | None = None,
     method: str = "auto",
     tol: float | None = None,
     max_iter: int | None = None,
     on_failure: str = "raise",
     keep_history: bool = False,
     progress: bool = False,
-    device: Any = None,
-    process_group: Any = None,
+    device: Device = None,
+    process_group: Group = None,
 ) -> WishartFit:
     """The maximum likelihood centre: the root of Σ = Σₖ u(qₖ)·Sₖ / (nK), qₖ = c·tr(Σ⁻¹Sₖ).
 
@@ -87,6 +88,16 @@ def fit_wishart(
     Raises:
         InputError: if the data cannot be fitted.
         ConvergenceError: if a problem does not converge.
+
+    Example:
+        >>> S = te.EllipticalWishart(10, torch.eye(3), te.StudentT(5)).sample((200,))
+        >>> fit = te.fit_wishart(S, 10, te.StudentT())
+        >>> fit.center.shape, bool(3 < fit.family.nu < 8)
+        (torch.Size([3, 3]), True)
+
+    Reference:
+        I. Ayadi, F. Bouchard and F. Pascal, "Elliptical Wishart distribution: maximum likelihood
+        estimator from information geometry", ICASSP 2023.
     """
     settings = Settings(
         method,
@@ -99,6 +110,14 @@ def fit_wishart(
         process_group,
         arguments=arguments_of(fit_wishart),
     )
-    options = {"sample_weight": sample_weight, "shrinkage": shrinkage, "init": init}
-    options["structure"] = structure or Dense()
-    return wishart_fit(wishart_request("S", S, n, family, **options), settings)
+    request = wishart_request(
+        "S",
+        S,
+        n,
+        family,
+        sample_weight=sample_weight,
+        shrinkage=shrinkage,
+        init=init,
+        structure=structure or Dense(),
+    )
+    return wishart_fit(request, settings)

@@ -139,6 +139,13 @@ class DensityGenerator(Family):
     autograd, and the normalizer, Fisher coefficients and samples from quadrature. Both arguments
     are float64 tensors, and broadcast. To give an attribute one value per problem, list its name in
     the class attribute ``parameter_names``.
+
+    Example:
+        >>> class Slash(te.DensityGenerator):
+        ...     def log_h(self, q, d):
+        ...         return -(d / 2 + 2) * torch.log1p(q)
+        >>> bool(te.fit_elliptical(torch.randn(100, 3), Slash()).converged)
+        True
     """
 
     has_loss = True

@@ -23,6 +23,12 @@ class BetaPrime(DensityGenerator):
     a = d/2 this is ``StudentT(2 * b)``. None estimates a parameter.
 
     For a < d/2 the density is infinite at the location, so vectors need a known location or "mean".
+
+    Example:
+        >>> S = te.EllipticalWishart(10, torch.eye(3), te.StudentT(5)).sample((200,))
+        >>> fit = te.fit_wishart(S, 10, te.BetaPrime())
+        >>> bool(3 < 2 * fit.family.b < 8)  # 2b is Student's ν
+        True
     """
 
     closed_form = True

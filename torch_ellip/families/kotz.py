@@ -16,7 +16,13 @@ _LOG_A = Coordinate(0.0, -16.0, 10.0)
 
 
 class Gaussian(DensityGenerator):
-    """h(q) = exp(−q/2): the normal and Wishart laws. Every weight is 1."""
+    """h(q) = exp(−q/2): the normal and Wishart laws. Every weight is 1.
+
+    Example:
+        >>> X = torch.randn(100, 3)
+        >>> torch.allclose(te.fit_elliptical(X).scatter, X.T.cov(correction=0), atol=1e-5)
+        True
+    """
 
     closed_form = True
 
@@ -46,6 +52,11 @@ class Kotz(DensityGenerator):
 
     None estimates ``a`` or ``b``; an estimate of b stays within [0.02, 50]. No data can tell ``r``
     from the scale of Σ, so None chooses the r at which log Q peaks at log d, as a Gaussian's does.
+
+    Example:
+        >>> X = te.Elliptical(torch.zeros(4), torch.eye(4), te.StudentT(3)).sample((500,))
+        >>> te.fit_elliptical(X, te.Kotz(1, 0.5, 0.5)).scatter.shape
+        torch.Size([4, 4])
     """
 
     closed_form = True
@@ -119,7 +130,13 @@ class _TwoParameterKotz(Kotz):
 
 
 class Weibull(_TwoParameterKotz):
-    """Kotz with a = b."""
+    """Kotz with a = b.
+
+    Example:
+        >>> X = te.Elliptical(torch.zeros(4), torch.eye(4), te.StudentT(3)).sample((500,))
+        >>> te.fit_elliptical(X, te.Weibull(1)).scatter.shape
+        torch.Size([4, 4])
+    """
 
     _formula = Kotz._formula
 
@@ -128,7 +145,13 @@ class Weibull(_TwoParameterKotz):
 
 
 class GeneralizedGaussian(_TwoParameterKotz):
-    """Kotz with a = 1: h(q) = exp(−r·q^b)."""
+    """Kotz with a = 1: h(q) = exp(−r·q^b).
+
+    Example:
+        >>> X = te.Elliptical(torch.zeros(4), torch.eye(4), te.StudentT(3)).sample((500,))
+        >>> te.fit_elliptical(X, te.GeneralizedGaussian(0.5)).scatter.shape
+        torch.Size([4, 4])
+    """
 
     _formula = Kotz._formula
 

@@ -21,6 +21,11 @@ class StudentT(DensityGenerator):
     ``nu`` is positive, or None to estimate it. An estimate stops at 100,000·d, which is the
     Gaussian limit. With a free location it stays above about 1.5·d/n, since below d/(n − 1) the
     likelihood has no maximum.
+
+    Example:
+        >>> X = te.Elliptical(torch.zeros(4), torch.eye(4), te.StudentT(3)).sample((500,))
+        >>> round(float(te.fit_elliptical(X, te.StudentT()).family.nu))
+        3
     """
 
     closed_form = True

@@ -14,7 +14,17 @@ from .base import Family, Parameter
 
 
 class Tyler(Family):
-    """Tyler's weights u₂ = p/t and u₁ = √(p/t). They fix no scale, so det Σ = 1."""
+    """Tyler's weights u₂ = p/t and u₁ = √(p/t). They fix no scale, so det Σ = 1.
+
+    Example:
+        >>> X = te.Elliptical(torch.zeros(4), torch.eye(4), te.StudentT(3)).sample((500,))
+        >>> round(float(te.fit_elliptical(X, te.Tyler()).scatter.det()), 3)
+        1.0
+
+    Reference:
+        D. E. Tyler, "A distribution-free M-estimator of multivariate scatter", Annals of
+        Statistics, 1987.
+    """
 
     closed_form = True
     fixes_scale = False
@@ -34,6 +44,16 @@ class Huber(Family):
     """Huber's weights u₂ = min(1, k/t)/b and u₁ = min(1, √(k/t)).
 
     A share ``quantile`` of Gaussian samples has t < k, and b makes the scatter their covariance.
+
+    Example:
+        >>> X = torch.randn(500, 3)
+        >>> X[:10] *= 1000
+        >>> bool(te.fit_elliptical(X, te.Huber()).scatter.max() < 1.5)
+        True
+
+    Reference:
+        R. A. Maronna, "Robust M-estimators of multivariate location and scatter", Annals of
+        Statistics, 1976.
     """
 
     closed_form = True
@@ -75,6 +95,16 @@ class Maronna(Family):
 
     Each maps a tensor of t = (x−μ)ᴴΣ⁻¹(x−μ) to weights, elementwise. A solution needs t·u2(t) to
     increase past p.
+
+    Example:
+        >>> X = te.Elliptical(torch.zeros(4), torch.eye(4), te.StudentT(3)).sample((500,))
+        >>> family = te.Maronna(lambda t: 1 / (3 + t), lambda t: 7 / (3 + t))  # Student's
+        >>> bool(te.fit_elliptical(X, family).converged)
+        True
+
+    Reference:
+        R. A. Maronna, "Robust M-estimators of multivariate location and scatter", Annals of
+        Statistics, 1976.
     """
 
     _c = 1

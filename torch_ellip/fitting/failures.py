@@ -14,7 +14,13 @@ from ..solver.collective import Ranks
 
 
 class Status(enum.IntEnum):
-    """The values of ``fit.status``."""
+    """The values of ``fit.status``.
+
+    Example:
+        >>> fit = te.fit_elliptical(torch.randn(2, 5), on_failure="mask")
+        >>> te.Status(int(fit.status)).name
+        'TOO_FEW'
+    """
 
     CONVERGED = 0
     NOT_CONVERGED = 1

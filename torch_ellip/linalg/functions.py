@@ -159,22 +159,45 @@ def _checked(x: Any, spectrum: Spectrum) -> Tensor:
 
 
 def logm(x: Tensor) -> Tensor:
-    """The logarithm of positive definite matrices ``(..., p, p)``."""
+    """The logarithm of positive definite matrices ``(..., p, p)``.
+
+    Example:
+        >>> x = torch.diag(torch.tensor([1.0, 4.0]))
+        >>> te.linalg.logm(x).diagonal()
+        tensor([0.0000, 1.3863])
+    """
     return _checked(x, Log())
 
 
 def expm(x: Tensor) -> Tensor:
-    """The exponential of Hermitian matrices ``(..., p, p)``."""
+    """The exponential of Hermitian matrices ``(..., p, p)``.
+
+    Example:
+        >>> te.linalg.expm(torch.zeros(2, 2)).diagonal()
+        tensor([1., 1.])
+    """
     return _checked(x, Exp())
 
 
 def sqrtm(x: Tensor) -> Tensor:
-    """The Hermitian square root of positive semidefinite matrices ``(..., p, p)``."""
+    """The Hermitian square root of positive semidefinite matrices ``(..., p, p)``.
+
+    Example:
+        >>> x = torch.diag(torch.tensor([1.0, 4.0]))
+        >>> te.linalg.sqrtm(x).diagonal()
+        tensor([1., 2.])
+    """
     return _checked(x, Power(0.5))
 
 
 def invsqrtm(x: Tensor) -> Tensor:
-    """The Hermitian inverse square root of positive definite matrices ``(..., p, p)``."""
+    """The Hermitian inverse square root of positive definite matrices ``(..., p, p)``.
+
+    Example:
+        >>> x = torch.diag(torch.tensor([1.0, 4.0]))
+        >>> te.linalg.invsqrtm(x).diagonal()
+        tensor([1.0000, 0.5000])
+    """
     return _checked(x, Power(-0.5))
 
 
@@ -183,6 +206,11 @@ def powm(x: Tensor, exponent: float | Tensor) -> Tensor:
 
     A tensor ``exponent`` broadcasts against the batch and is differentiable, at the cost of a
     second decomposition.
+
+    Example:
+        >>> x = torch.diag(torch.tensor([1.0, 4.0]))
+        >>> te.linalg.powm(x, 1.5).diagonal()
+        tensor([1., 8.])
     """
     if not isinstance(exponent, Tensor):
         return _checked(x, Power(float(exponent)))

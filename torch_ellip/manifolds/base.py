@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from .._geoopt import Manifold, ManifoldTensor, size2shape
+from .._typing import Device
 from ..linalg.basics import safe_sqrt
 
 Verdict = tuple[bool, str | None]
@@ -38,7 +39,7 @@ class BaseManifold(Manifold):
     def _from_normal(self, noise: Tensor) -> Tensor:
         raise NotImplementedError
 
-    def random(self, *size: Any, dtype: Any = None, device: Any = None) -> Tensor:
+    def random(self, *size: Any, dtype: torch.dtype | None = None, device: Device = None) -> Tensor:
         """A random point of the given shape, as a ``geoopt.ManifoldTensor``."""
         shape = size2shape(*size)
         self._assert_check_shape(shape, "x")

@@ -2,9 +2,11 @@
 
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from .._geoopt import ProductManifold
+from .._typing import Device
 from .base import BaseManifold
 from .elementwise import ComplexEuclidean, Positive
 from .unit_determinant import UnitDeterminant
@@ -18,6 +20,15 @@ class CompoundGaussianManifold(ProductManifold):
     A point is one flat tensor: ``pack_point(location, textures, scatter)`` makes it and
     ``unpack_tensor`` takes it apart. The location's metric has the data's units, so standardize
     the data before optimizing.
+
+    Example:
+        >>> manifold = te.manifolds.CompoundGaussianManifold(2, 5)
+        >>> manifold.pack_point(torch.zeros(2), torch.ones(5), torch.eye(2)).shape
+        torch.Size([11])
+
+    Reference:
+        A. Collas and co-authors, "A Tyler-type estimator of location and scatter leveraging
+        Riemannian optimization", ICASSP 2021.
     """
 
     def __init__(self, p: int, n: int) -> None:
@@ -32,6 +43,6 @@ class CompoundGaussianManifold(ProductManifold):
     dist = BaseManifold.dist
     geodesic = BaseManifold.geodesic
 
-    def random(self, *size: Any, dtype: Any = None, device: Any = None) -> Tensor:
+    def random(self, *size: Any, dtype: torch.dtype | None = None, device: Device = None) -> Tensor:
         """A random point; the last size is ``n_elements``, and no size means one point."""
         return self.random_combined(*size or (self.n_elements,), dtype=dtype, device=device)

@@ -32,6 +32,11 @@ class ComplexEuclidean(_Elementwise):
 
     Use it for every complex parameter under geoopt's optimizers: their default, ``Euclidean``,
     squares without conjugating.
+
+    Example:
+        >>> x = torch.tensor([3 + 4j])
+        >>> te.manifolds.ComplexEuclidean(1).norm(x, x)
+        tensor(5.)
     """
 
     name = "ComplexEuclidean"
@@ -69,7 +74,12 @@ class ComplexEuclidean(_Elementwise):
 
 
 class Positive(_Elementwise):
-    """Positive reals with ⟨u, v⟩ = u·v/x², summed over the last ``ndim`` axes."""
+    """Positive reals with ⟨u, v⟩ = u·v/x², summed over the last ``ndim`` axes.
+
+    Example:
+        >>> te.manifolds.Positive().dist(torch.tensor(1.0), torch.tensor(2.0))
+        tensor(0.6931)
+    """
 
     name = "Positive"
 

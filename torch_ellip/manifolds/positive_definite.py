@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from .._geoopt import ManifoldTensor, size2shape
+from .._typing import Device
 from ..linalg.basics import diagonal, hermitian
 from ..linalg.defects import is_hermitian
 from ..linalg.factor import cholesky, failed
@@ -43,6 +44,14 @@ class PositiveDefinite(BaseManifold):
 
     The metric is the affine-invariant ⟨u, v⟩ = tr(x⁻¹·u·x⁻¹·v). Every check is relative: the
     ``atol`` that geoopt passes is ignored.
+
+    Example:
+        >>> x = torch.diag(torch.tensor([1.0, 4.0]))
+        >>> te.manifolds.PositiveDefinite().geodesic(0.5, torch.eye(2), x).diagonal()
+        tensor([1., 2.])
+
+    Reference:
+        R. Bhatia, "Positive definite matrices", Princeton University Press, 2007.
     """
 
     name = "PositiveDefinite"
@@ -139,7 +148,13 @@ class PositiveDefinite(BaseManifold):
         logarithm = noise / noise.shape[-1] ** 0.5
         return self._onto(hermitian(matrix_function(logarithm, Exp())))
 
-    def origin(self, *size: Any, dtype: Any = None, device: Any = None, seed: Any = None) -> Tensor:
+    def origin(
+        self,
+        *size: Any,
+        dtype: torch.dtype | None = None,
+        device: Device = None,
+        seed: int | None = None,
+    ) -> Tensor:
         shape = size2shape(*size)
         self._assert_check_shape(shape, "x")
         identity = torch.eye(shape[-1], dtype=dtype, device=device)

@@ -25,6 +25,11 @@ class Stiefel(BaseManifold):
     """Real or complex ``(..., p, m)`` with xᴴx = I, and the Euclidean metric.
 
     Transport is by projection. There is no closed form for ``logmap`` or ``dist``.
+
+    Example:
+        >>> x = te.manifolds.Stiefel().projx(torch.randn(5, 2))
+        >>> torch.allclose(x.T @ x, torch.eye(2), atol=1e-6)
+        True
     """
 
     name = "Stiefel"

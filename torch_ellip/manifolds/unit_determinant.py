@@ -14,7 +14,13 @@ from .positive_definite import PositiveDefinite
 
 
 class UnitDeterminant(PositiveDefinite):
-    """SH⁺⁺: positive definite matrices of determinant 1, with the affine-invariant metric."""
+    """SH⁺⁺: positive definite matrices of determinant 1, with the affine-invariant metric.
+
+    Example:
+        >>> x = torch.diag(torch.tensor([1.0, 4.0]))
+        >>> te.manifolds.UnitDeterminant().projx(x).diagonal()
+        tensor([0.5000, 2.0000])
+    """
 
     name = "UnitDeterminant"
 

@@ -20,6 +20,15 @@ class EllipticalWishartManifold(PositiveDefinite):
 
     ⟨u, v⟩ = α·tr(x⁻¹·u·x⁻¹·v) + β·tr(x⁻¹·u)·tr(x⁻¹·v). The point gives p and the field.
     Tensor parameters broadcast against the batch, and are differentiable.
+
+    Example:
+        >>> manifold = te.manifolds.EllipticalWishartManifold(8, te.Gaussian())
+        >>> manifold.inner(torch.eye(2), torch.eye(2))  # n/2 times the trace
+        tensor(8.)
+
+    Reference:
+        I. Ayadi, F. Bouchard and F. Pascal, "Elliptical Wishart distribution: maximum likelihood
+        estimator from information geometry", ICASSP 2023.
     """
 
     name = "EllipticalWishart"

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from .._typing import ArrayLike
 from ..families import DensityGenerator
 from ..linalg.basics import field_size, frobenius_inner
 from ..linalg.factor import whitener
@@ -36,6 +37,13 @@ class Discriminant(NamedTuple):
         usual: with no family, six numbers that say how training matrices differ from their centres.
         handicaps: with no family, the share that each centre's own error adds to a divergence.
         filling: with no family, how far singular matrices are drawn toward the mean centre.
+
+    Example:
+        >>> C = te.EllipticalWishart(20, torch.eye(3) / 20).sample((40,))
+        >>> y = np.arange(40) % 2
+        >>> C[y == 1, 0, 0] *= 9
+        >>> te.models.fit_discriminant(C, y).centers.shape
+        torch.Size([2, 3, 3])
     """
 
     p: int
@@ -69,12 +77,12 @@ class Discriminant(NamedTuple):
         """Calibrated, in logarithms, and up to a constant."""
         return torch.cat([self._scores(x) for x in self._blocks(covariances)]) / self.temperature
 
-    def logits(self, X: Any) -> Tensor:
+    def logits(self, X: ArrayLike) -> Tensor:
         """``(N, classes)``, whose softmax is the calibrated posterior: the priors, for no data."""
         inputs = self._inputs(X)
         return inputs.restored(self._likelihoods(inputs.covariances), 0.0) + self.priors.log()
 
-    def distances(self, X: Any) -> Tensor:
+    def distances(self, X: ArrayLike) -> Tensor:
         """``(N, classes)``: the affine-invariant distance to each centre; 0 for no data."""
         inputs, centers = self._inputs(X), self.centers
         found = [

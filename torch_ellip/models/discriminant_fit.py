@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from .._arrays import as_array, as_shares, as_tensor
+from .._typing import ArrayLike
 from ..errors import InputError
 from ..families import BetaPrime, DensityGenerator
 from ..families.base import above, require_density
@@ -220,13 +221,13 @@ def _classes(labels: Tensor, count: int, training: Training) -> Classes:
 
 @torch.no_grad()
 def fit_discriminant(
-    X: Any,
-    labels: Any,
+    X: ArrayLike,
+    labels: ArrayLike,
     n: float | None = None,
     family: DensityGenerator | None = None,
     *,
-    priors: Any = None,
-    sample_weight: Any = None,
+    priors: ArrayLike | None = None,
+    sample_weight: ArrayLike | None = None,
     denoising: float | str = "auto",
     calibrate: bool = True,
 ) -> Discriminant:
@@ -245,6 +246,13 @@ def fit_discriminant(
         sample_weight: ``(N,)``, non-negative.
         denoising: how far to shrink the noise in the centres; 0 for none. "auto" cross-validates.
         calibrate: divide the log-likelihoods by a cross-validated temperature.
+
+    Example:
+        >>> C = te.EllipticalWishart(20, torch.eye(3) / 20).sample((40,))
+        >>> y = np.arange(40) % 2
+        >>> C[y == 1, 0, 0] *= 9
+        >>> te.models.fit_discriminant(C, y).logits(C[:2]).argmax(-1)
+        tensor([0, 1])
     """
     model = train_discriminant(X, labels, n, family, priors, sample_weight, denoising).model
     return model if calibrate else model._replace(temperature=1.0)

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from .._arrays import as_array
+from .._typing import ArrayLike
 from ..distributions.densities import wishart_constant
 from ..errors import ConvergenceError, InputError
 from ..families import BetaPrime, DensityGenerator
@@ -46,6 +47,13 @@ class Mixture(NamedTuple):
         proportions: the components' prior probabilities; equal for hard assignments.
         n_parameters: the free parameters, for ``bic``.
         iterations: the steps taken on the whole data.
+
+    Example:
+        >>> C = te.EllipticalWishart(20, torch.eye(3) / 20).sample((40,))
+        >>> y = np.arange(40) % 2
+        >>> C[y == 1, 0, 0] *= 9
+        >>> te.models.fit_mixture(C, 2, seed=0).score_samples(C).shape
+        torch.Size([40])
     """
 
     p: int
@@ -61,17 +69,17 @@ class Mixture(NamedTuple):
         inputs = model_inputs(X, self.p, self.channels, self.centers[0])
         return inputs, center_scores(inputs.covariances, self.centers, self.n, self.family)
 
-    def logits(self, X: Any) -> Tensor:
+    def logits(self, X: ArrayLike) -> Tensor:
         """``(N, components)``, whose softmax is the posterior: the proportions, for no data."""
         inputs, scores = self._scores(X)
         return inputs.restored(scores, 0.0) + self.proportions.log()
 
-    def labels(self, X: Any) -> Tensor:
+    def labels(self, X: ArrayLike) -> Tensor:
         """The likeliest component of each matrix; −1 for no data."""
         inputs, scores = self._scores(X)
         return inputs.restored((scores + self.proportions.log()).max(-1).indices, -1)
 
-    def score_samples(self, X: Any) -> Tensor:
+    def score_samples(self, X: ArrayLike) -> Tensor:
         """Each matrix's log-density; low for outliers, and −∞ for no data.
 
         It is taken against the invariant measure, so that it has no units and does not favour
@@ -93,7 +101,7 @@ class Mixture(NamedTuple):
         constant = wishart_constant(self.family.in_double(value.device), n, p, c)
         return value + c * self.n / 2 * logdets + constant
 
-    def bic(self, X: Any) -> float:
+    def bic(self, X: ArrayLike) -> float:
         """The Bayesian information criterion; lower is better. Singular matrices take no part."""
         scores = self.score_samples(X)
         scores = scores[scores.isfinite()]
@@ -135,14 +143,14 @@ def _with_the_worst(
 
 @torch.no_grad()
 def fit_mixture(
-    X: Any,
+    X: ArrayLike,
     n_components: int,
     n: float | None = None,
     family: DensityGenerator | None = None,
     *,
     hard: bool = False,
     n_init: int = 8,
-    sample_weight: Any = None,
+    sample_weight: ArrayLike | None = None,
     tol: float = 1e-4,
     max_iter: int = 1000,
     seed: int | None = None,
@@ -163,6 +171,13 @@ def fit_mixture(
         tol: stop when the mean log-likelihood changes by less.
         max_iter: the most steps on the whole data.
         seed: of the starts; by default torch's global generator is used.
+
+    Example:
+        >>> C = te.EllipticalWishart(20, torch.eye(3) / 20).sample((40,))
+        >>> y = np.arange(40) % 2
+        >>> C[y == 1, 0, 0] *= 9
+        >>> te.models.fit_mixture(C, 2, seed=0).labels(C).bincount()
+        tensor([20, 20])
     """
     trims = family is None
     family = require_density(family or BetaPrime(), "A mixture", known=False)

@@ -9,6 +9,7 @@ from torch.utils.module_tracker import ModuleTracker
 
 from .._arrays import as_tensor, require_square
 from .._geoopt import Manifold, ManifoldParameter
+from .._typing import Device
 from ..errors import InputError
 from ..families import DensityGenerator, Family, StudentT
 from ..families.base import above, require_density, require_family
@@ -37,7 +38,7 @@ def promoted(x: Tensor, weight: Tensor) -> tuple[Tensor, Tensor]:
 class Layer(torch.nn.Module):
     """Takes ``device`` and ``dtype`` like any layer, whether or not it has tensors to give them."""
 
-    def __init__(self, device: Any = None, dtype: Any = None) -> None:
+    def __init__(self, device: Device = None, dtype: torch.dtype | None = None) -> None:
         super().__init__()
         self._manifolds: dict[str, Manifold] = {}
 

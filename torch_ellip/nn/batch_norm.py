@@ -8,6 +8,7 @@ from torch import Tensor
 
 from .._arrays import double_dtype
 from .._precision import full_precision
+from .._typing import ArrayLike, Device, Group
 from ..errors import InputError
 from ..estimators.groups import Groups
 from ..estimators.layer_centers import group_whiteners
@@ -55,8 +56,8 @@ class WishartBatchNorm(TrackingLayer):
     one, which would always map to the bias, uses the running centre.
 
     ``forward(x, domains)`` takes an integer for each matrix, such as its recording, or one for all.
-    Each domain then has its own statistics (Kobler, Hirayama, Zhao and Kawanabe, 2022), which the
-    ``state_dict`` holds. One with fewer than 8 matrices in a batch uses its running ones. Before
+    Each domain then has its own statistics, which the ``state_dict`` holds.
+    One with fewer than 8 matrices in a batch uses its running ones. Before
     evaluating a new domain, call ``adapt``.
 
     Args:
@@ -73,6 +74,17 @@ class WishartBatchNorm(TrackingLayer):
         dispersion: also raise the centred matrices to the power that brings their typical root
             mean square log eigenvalue to exp(``log_spread``), which starts at 1 and is learned if
             ``affine``.
+
+    Example:
+        >>> C = te.EllipticalWishart(20, torch.eye(3) / 20).sample((40,))
+        >>> layer = te.nn.WishartBatchNorm(3)
+        >>> centred = layer(1e-12 * C, domains=torch.arange(40) % 2)
+        >>> layer.adapt(C, 2).eval()(C, 2).shape
+        torch.Size([40, 3, 3])
+
+    Reference:
+        R. J. Kobler, J. Hirayama, Q. Zhao and M. Kawanabe, "SPD domain-specific batch normalization
+        to crack interpretable unsupervised domain adaptation in EEG", NeurIPS 2022.
     """
 
     bias_root: Tensor | None
@@ -85,11 +97,11 @@ class WishartBatchNorm(TrackingLayer):
         family: DensityGenerator | None = None,
         momentum: float | None = 0.1,
         affine: bool = True,
-        process_group: Any = None,
+        process_group: Group = None,
         *,
         dispersion: bool = False,
-        device: Any = None,
-        dtype: Any = None,
+        device: Device = None,
+        dtype: torch.dtype | None = None,
     ) -> None:
         super().__init__(n, family)
         if momentum is not None and not 0 < momentum <= 1:
@@ -168,7 +180,7 @@ class WishartBatchNorm(TrackingLayer):
         raised = spread.raised((wanted - groups.each(log_dispersions)).to(flat.dtype.to_real()))
         return raised if bias is None else sandwich(raised, bias)
 
-    def forward(self, x: Tensor, domains: Any = None) -> Tensor:
+    def forward(self, x: Tensor, domains: ArrayLike | None = None) -> Tensor:
         x = self._checked(x)
         ranks = Ranks(self.process_group if self.training else None)
         flat, own, labels, groups = x.reshape(-1, self.p, self.p), slice(None), None, Groups()
@@ -184,7 +196,7 @@ class WishartBatchNorm(TrackingLayer):
             return self._normalized(flat, groups, frame, None, dispersions).view(x.shape)
 
     @torch.no_grad()
-    def adapt(self, x: Tensor, domains: Any = None) -> Self:
+    def adapt(self, x: Tensor, domains: ArrayLike | None = None) -> Self:
         """Set these domains' statistics from unlabelled matrices, and change nothing else.
 
         With no ``domains`` it sets those that the layer uses without them.

@@ -1,11 +1,10 @@
 """The bilinear map."""
 
-from typing import Any
-
 import torch
 from torch import Tensor
 
 from .._precision import full_precision
+from .._typing import Device
 from ..errors import InputError
 from ..linalg.factor import orthonormalize
 from ..linalg.products import sandwich
@@ -18,11 +17,21 @@ class BiMap(Layer):
 
     ``weight`` is a ``ManifoldParameter`` on ``Stiefel``. W is its orthonormalization, which changes
     nothing under a Riemannian optimizer and makes any other optimizer correct too.
+
+    Example:
+        >>> C = te.EllipticalWishart(20, torch.eye(3) / 20).sample((40,))
+        >>> te.nn.BiMap(3, 2)(C).shape
+        torch.Size([40, 2, 2])
+
+    Reference:
+        Z. Huang and L. Van Gool, "A Riemannian network for SPD matrix learning", AAAI 2017.
     """
 
     weight: Tensor
 
-    def __init__(self, p_in: int, p_out: int, *, device: Any = None, dtype: Any = None) -> None:
+    def __init__(
+        self, p_in: int, p_out: int, *, device: Device = None, dtype: torch.dtype | None = None
+    ) -> None:
         super().__init__()
         if not 1 <= p_out <= p_in:
             raise InputError(

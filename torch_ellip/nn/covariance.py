@@ -1,12 +1,11 @@
 """From signals to covariance matrices."""
 
-from typing import Any
-
 import torch
 from torch import Tensor
 
 from .._arrays import as_tensor
 from .._precision import full_precision
+from .._typing import Device
 from ..errors import InputError, require_choice
 from ..estimators.signals import signal_covariance
 from ..families import Family, Gaussian
@@ -23,6 +22,10 @@ class Covariance(FamilyLayer):
             are ``torch.nn.Parameter``s train with the layer.
         shrinkage: a number in [0, 1], a ``torch.nn.Parameter``, "auto" or "nonlinear".
         location: "joint", "mean", or 0 for signals known to be centred.
+
+    Example:
+        >>> te.nn.Covariance(te.StudentT(5))(torch.randn(16, 8, 100)).shape
+        torch.Size([16, 8, 8])
     """
 
     def __init__(
@@ -31,8 +34,8 @@ class Covariance(FamilyLayer):
         shrinkage: float | Tensor | str = 0.0,
         location: str | int = "joint",
         *,
-        device: Any = None,
-        dtype: Any = None,
+        device: Device = None,
+        dtype: torch.dtype | None = None,
     ) -> None:
         super().__init__()
         self._set_family(family)

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from .._arrays import double_dtype
 from .._precision import full_precision
+from .._typing import Device
 from ..families import DensityGenerator, StudentT
 from ..families.base import require_density
 from ..linalg.basics import factor_logdet, field_size, hermitian
@@ -37,6 +38,11 @@ class WishartDiscriminant(WishartLayer):
         n_classes: the number of logits.
         n: the samples behind each matrix; p by default.
         family: by default Student with ν = c·n·p/4.
+
+    Example:
+        >>> C = te.EllipticalWishart(20, torch.eye(3) / 20).sample((40,))
+        >>> te.nn.WishartDiscriminant(3, n_classes=4)(C).shape
+        torch.Size([40, 4])
     """
 
     precision_roots: Tensor
@@ -48,8 +54,8 @@ class WishartDiscriminant(WishartLayer):
         n: float | None = None,
         family: DensityGenerator | None = None,
         *,
-        device: Any = None,
-        dtype: Any = None,
+        device: Device = None,
+        dtype: torch.dtype | None = None,
     ) -> None:
         super().__init__(n, family if family is None else require_density(family, "This layer"))
         self.p, self.n_classes = p, n_classes

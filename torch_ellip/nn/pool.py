@@ -1,9 +1,9 @@
 """Robust pooling."""
 
-from typing import Any
-
+import torch
 from torch import Tensor
 
+from .._typing import Device
 from ..errors import InputError
 from ..estimators.layer_centers import pooled_center
 from ..families import DensityGenerator
@@ -19,6 +19,11 @@ class WishartPool(WishartLayer):
         n: the samples behind each matrix, for a ``family``; p by default.
         family: take this family's maximum likelihood centre, and not that of ``fit_center``.
         shrinkage: as in ``fit_wishart``.
+
+    Example:
+        >>> C = te.EllipticalWishart(20, torch.eye(3) / 20).sample((40,))
+        >>> te.nn.WishartPool()(C.view(5, 8, 3, 3)).shape
+        torch.Size([5, 3, 3])
     """
 
     def __init__(
@@ -27,8 +32,8 @@ class WishartPool(WishartLayer):
         family: DensityGenerator | None = None,
         shrinkage: float | str = 0.0,
         *,
-        device: Any = None,
-        dtype: Any = None,
+        device: Device = None,
+        dtype: torch.dtype | None = None,
     ) -> None:
         super().__init__(n, family)
         self.shrinkage = shrinkage

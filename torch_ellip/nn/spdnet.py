@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from .._precision import full_precision
+from .._typing import ArrayLike, Device, Group
 from ..errors import InputError
 from ..linalg.basics import trace
 from .base import Layer, as_matrices
@@ -69,6 +70,14 @@ class SPDNet(torch.nn.Module):
         threshold: that of each ``ReEig``.
         process_group: synchronize batch statistics over this group.
         dispersion: normalize the dispersion too, in each ``WishartBatchNorm``.
+
+    Example:
+        >>> C = te.EllipticalWishart(20, torch.eye(3) / 20).sample((40,))
+        >>> te.nn.SPDNet([3, 2], n_classes=4)(C).shape
+        torch.Size([40, 4])
+
+    Reference:
+        Z. Huang and L. Van Gool, "A Riemannian network for SPD matrix learning", AAAI 2017.
     """
 
     def __init__(
@@ -76,11 +85,11 @@ class SPDNet(torch.nn.Module):
         sizes: Sequence[int],
         n_classes: int,
         threshold: float = 1e-4,
-        process_group: Any = None,
+        process_group: Group = None,
         *,
         dispersion: bool = False,
-        device: Any = None,
-        dtype: Any = None,
+        device: Device = None,
+        dtype: torch.dtype | None = None,
     ) -> None:
         super().__init__()
         if not len(sizes):
@@ -108,7 +117,7 @@ class SPDNet(torch.nn.Module):
         return x
 
     @torch.no_grad()
-    def adapt(self, x: Tensor, domains: Any = None) -> Self:
+    def adapt(self, x: Tensor, domains: ArrayLike | None = None) -> Self:
         """Set these domains' statistics from unlabelled matrices, and change nothing else."""
         modes = {layer: layer.training for layer in self.features.modules()}
         self.features.eval()
@@ -119,7 +128,7 @@ class SPDNet(torch.nn.Module):
                 layer.training = mode
         return self
 
-    def forward(self, x: Tensor, domains: Any = None) -> Tensor:
+    def forward(self, x: Tensor, domains: ArrayLike | None = None) -> Tensor:
         features = self.features(x) if domains is None else self._features(x, domains)
         if features.shape[-1] != self.classifier.in_features:
             raise InputError("A real network cannot be made complex. Build it with that dtype.")

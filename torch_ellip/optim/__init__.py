@@ -1,4 +1,4 @@
-"""Optimizers on manifolds."""
+"""Optimizers on manifolds. ``RiemannianAdam`` is geoopt's."""
 
 from .._geoopt import RiemannianAdam
 from .riemannian_cg import RiemannianCG

@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.optim.optimizer import ParamsT
 
 from .._geoopt import ManifoldTensor
 from ..errors import InputError, require_choice
@@ -31,11 +32,22 @@ class RiemannianCG(torch.optim.Optimizer):
         tol: stop when the gradient's norm has fallen by this factor since the first step. By
             default the search goes on until rounding stops it.
         restart: also restart every so many iterations.
+
+    Example:
+        >>> x = torch.zeros(2, requires_grad=True)
+        >>> optimizer = te.optim.RiemannianCG([x], tol=1e-4)
+        >>> def closure():
+        ...     loss = (x - 3).square().sum()
+        ...     loss.backward()
+        ...     return loss
+        >>> first_loss = optimizer.step(closure)
+        >>> optimizer.converged, x.detach().round()
+        (True, tensor([3., 3.]))
     """
 
     def __init__(
         self,
-        params: Any,
+        params: ParamsT,
         lr: float = 1.0,
         rule: str = "hestenes-stiefel",
         max_iter: int = 20,

@@ -6,9 +6,11 @@ import numpy as np
 import torch
 
 from .._arrays import as_tensor
+from .._typing import ArrayLike, Device
 from ..errors import InputError
 from ..families import Family
 from ..fitting.arguments import as_bounded, is_chosen
+from ..fitting.structures import Structure
 from ..models.signals import TrialModel
 from .base import MatrixTransformer, StackEstimator
 from .families import FamilyEstimator, vector_family
@@ -44,6 +46,11 @@ class Covariances(MatrixTransformer, FamilyEstimator, StackEstimator):
         structure: a constraint, from ``torch_ellip.structures``.
         assume_centered: take the location as 0, and do not estimate it.
         device: compute there.
+
+    Example:
+        >>> from torch_ellip.sklearn import Covariances
+        >>> Covariances().transform([torch.randn(4, 200), torch.randn(4, 150)]).shape
+        (2, 4, 4)
     """
 
     # Formats 1 and 2 lack it.
@@ -54,9 +61,9 @@ class Covariances(MatrixTransformer, FamilyEstimator, StackEstimator):
         family: Family | str | None = None,
         *,
         shrinkage: float | str = 0.0,
-        structure: Any = None,
+        structure: Structure | None = None,
         assume_centered: bool = False,
-        device: Any = None,
+        device: Device = None,
     ) -> None:
         self.family = family
         self.shrinkage = shrinkage
@@ -75,14 +82,14 @@ class Covariances(MatrixTransformer, FamilyEstimator, StackEstimator):
             raise InputError(f"X must be (N, ..., channels, times); got {tuple(signals.shape)}.")
         return signals
 
-    def fit(self, X: Any, y: Any = None) -> Self:
+    def fit(self, X: ArrayLike, y: ArrayLike | None = None) -> Self:
         """There is nothing to learn. This sets ``n_features_in_``, the number of channels."""
         X = _listed(X)
         self.p_ = self._signals([X[0]] if _is_ragged(X) else X).shape[-2]
         return self
 
     @torch.no_grad()
-    def transform(self, X: Any) -> np.ndarray:
+    def transform(self, X: ArrayLike) -> np.ndarray:
         if not is_chosen(self.shrinkage):
             as_bounded(
                 self.shrinkage,

@@ -1,10 +1,11 @@
 """Artefacts in a recording or a live stream."""
 
-from typing import Any, Self
+from typing import Self
 
 import numpy as np
 from sklearn.base import OutlierMixin
 
+from .._typing import ArrayLike, Device
 from ..models.detector import Detector, fit_detector
 from .base import StackEstimator
 from .stream import Reservoir, streamed_matrices
@@ -23,25 +24,39 @@ class ArtefactDetector(OutlierMixin, StackEstimator):
         half_life: in ``partial_fit``, the number of later matrices that halve one's weight. By
             default nothing is forgotten.
         device: compute there.
+
+    Example:
+        >>> from torch_ellip.sklearn import ArtefactDetector
+        >>> C = te.EllipticalWishart(20, torch.eye(3) / 20).sample((40,))
+        >>> ArtefactDetector().fit(C).predict(torch.stack([C.mean(0), 50 * C[0]]))
+        array([ 1, -1])
     """
 
     offset_: float
 
     def __init__(
-        self, false_alarm_rate: float = 0.01, *, half_life: float | None = None, device: Any = None
+        self,
+        false_alarm_rate: float = 0.01,
+        *,
+        half_life: float | None = None,
+        device: Device = None,
     ) -> None:
         self.false_alarm_rate = false_alarm_rate
         self.half_life = half_life
         self.device = device
 
-    def fit(self, X: Any, y: Any = None, sample_weight: Any = None) -> Self:
+    def fit(
+        self, X: ArrayLike, y: ArrayLike | None = None, sample_weight: ArrayLike | None = None
+    ) -> Self:
         model = fit_detector(self._on_device(X), sample_weight, self.false_alarm_rate)
         matrices, weights, _ = streamed_matrices(X, sample_weight, None)
         self._reservoir = Reservoir.after_fit(matrices, weights, self.half_life)
         self._store(model)
         return self
 
-    def partial_fit(self, X: Any, y: Any = None, sample_weight: Any = None) -> Self:
+    def partial_fit(
+        self, X: ArrayLike, y: ArrayLike | None = None, sample_weight: ArrayLike | None = None
+    ) -> Self:
         """Add matrices to the stream. Until it has four, all that hold data pass."""
         matrices, weights, _ = streamed_matrices(X, sample_weight, getattr(self, "p_", None))
         if not (len(matrices) or hasattr(self, "p_")):
@@ -57,15 +72,15 @@ class ArtefactDetector(OutlierMixin, StackEstimator):
                 )
         return self
 
-    def score_samples(self, X: Any) -> np.ndarray:
+    def score_samples(self, X: ArrayLike) -> np.ndarray:
         """Near 0 for a usual matrix, lower for an artefact, and −∞ for no data."""
         model, X = self._model(Detector, X)
         return model.score_samples(X).numpy(force=True)
 
-    def decision_function(self, X: Any) -> np.ndarray:
+    def decision_function(self, X: ArrayLike) -> np.ndarray:
         """``score_samples`` less ``offset_``, which is negative for an artefact."""
         return self.score_samples(X) - self.offset_
 
-    def predict(self, X: Any) -> np.ndarray:
+    def predict(self, X: ArrayLike) -> np.ndarray:
         """+1 for a clean matrix, and −1 for an artefact or no data."""
         return np.where(self.decision_function(X) >= 0, 1, -1)

@@ -15,6 +15,7 @@ from threadpoolctl import ThreadpoolController
 from torch import Tensor
 
 from .._arrays import as_weights
+from .._typing import ArrayLike, Device
 from ..errors import ConvergenceError
 from ..families import DensityGenerator
 from ..models import Discriminant, fit_discriminant
@@ -46,24 +47,24 @@ class _Classifier(
         model, X = self._model(Discriminant, X)
         return model.logits(X)
 
-    def transform(self, X: Any) -> np.ndarray:
+    def transform(self, X: ArrayLike) -> np.ndarray:
         """The affine-invariant distance to each class's centre, ``(N, classes)``; 0 for no data."""
         model, X = self._model(Discriminant, X)
         return model.distances(X).numpy(force=True)
 
-    def decision_function(self, X: Any) -> np.ndarray:
+    def decision_function(self, X: ArrayLike) -> np.ndarray:
         """Log-posteriors ``(N, classes)``; for two classes, the log-odds of the second."""
         logs = self.predict_log_proba(X)
         return logs[:, 1] - logs[:, 0] if logs.shape[1] == 2 else logs
 
-    def predict_log_proba(self, X: Any) -> np.ndarray:
+    def predict_log_proba(self, X: ArrayLike) -> np.ndarray:
         return self._logits(X).log_softmax(-1).numpy(force=True)
 
-    def predict_proba(self, X: Any) -> np.ndarray:
+    def predict_proba(self, X: ArrayLike) -> np.ndarray:
         """A matrix that holds no data gets the priors."""
         return self._logits(X).softmax(-1).numpy(force=True)
 
-    def predict(self, X: Any) -> np.ndarray:
+    def predict(self, X: ArrayLike) -> np.ndarray:
         best = self._logits(X).numpy(force=True).argmax(-1)
         return self.classes_[best]
 
@@ -73,6 +74,14 @@ class WishartDiscriminantAnalysis(FamilyEstimator, _Classifier):
 
     The arguments are those of ``torch_ellip.models.fit_discriminant``, and ``device`` to compute
     on. Fitting sets ``classes_``, and each field of ``Discriminant`` with a trailing underscore.
+
+    Example:
+        >>> from torch_ellip.sklearn import WishartDiscriminantAnalysis
+        >>> C = te.EllipticalWishart(20, torch.eye(3) / 20).sample((40,))
+        >>> y = np.arange(40) % 2
+        >>> C[y == 1, 0, 0] *= 9
+        >>> WishartDiscriminantAnalysis().fit(C, y).predict_proba(C).shape
+        (40, 2)
     """
 
     def __init__(
@@ -80,10 +89,10 @@ class WishartDiscriminantAnalysis(FamilyEstimator, _Classifier):
         n: float | None = None,
         family: DensityGenerator | str | None = None,
         *,
-        priors: Any = None,
+        priors: ArrayLike | None = None,
         denoising: float | str = "auto",
         calibrate: bool = True,
-        device: Any = None,
+        device: Device = None,
     ) -> None:
         self.n = n
         self.family = family
@@ -92,7 +101,7 @@ class WishartDiscriminantAnalysis(FamilyEstimator, _Classifier):
         self.calibrate = calibrate
         self.device = device
 
-    def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
+    def fit(self, X: ArrayLike, y: ArrayLike, sample_weight: ArrayLike | None = None) -> Self:
         classes, labels = _encoded(y)
         model = fit_discriminant(
             self._on_device(X),
@@ -137,13 +146,23 @@ class CovarianceClassifier(_Classifier):
     Args:
         class_weight: a weight for each class, or "balanced" for equal priors.
         device: compute there, but for the regression.
+
+    Example:
+        >>> from torch_ellip.sklearn import CovarianceClassifier
+        >>> C = te.EllipticalWishart(20, torch.eye(3) / 20).sample((40,))
+        >>> y = np.arange(40) % 2
+        >>> C[y == 1, 0, 0] *= 9
+        >>> CovarianceClassifier().fit(C[:30], y[:30]).score(C[30:], y[30:])
+        1.0
     """
 
-    def __init__(self, *, class_weight: dict[Any, float] | str | None = None, device: Any = None):
+    def __init__(
+        self, *, class_weight: dict[Any, float] | str | None = None, device: Device = None
+    ):
         self.class_weight = class_weight
         self.device = device
 
-    def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
+    def fit(self, X: ArrayLike, y: ArrayLike, sample_weight: ArrayLike | None = None) -> Self:
         (classes, labels), priors = _encoded(y), None
         if isinstance(self.class_weight, str) and self.class_weight == "balanced":
             priors = np.ones(len(classes))

@@ -1,12 +1,13 @@
 """Clustering of covariances."""
 
-from typing import Any, Self
+from typing import Self
 
 import numpy as np
 from sklearn.base import ClusterMixin
 from sklearn.utils import check_random_state
 
 from .._arrays import as_tensor
+from .._typing import ArrayLike, Device
 from ..families import DensityGenerator
 from ..models import Mixture, fit_mixture
 from .base import StackEstimator
@@ -19,6 +20,14 @@ class WishartMixture(ClusterMixin, FamilyEstimator, StackEstimator):
     The arguments are those of ``torch_ellip.models.fit_mixture``, with ``random_state`` for its
     seed, and ``device`` to compute on. Fitting sets ``labels_``, and each field of ``Mixture`` with
     a trailing underscore.
+
+    Example:
+        >>> from torch_ellip.sklearn import WishartMixture
+        >>> C = te.EllipticalWishart(20, torch.eye(3) / 20).sample((40,))
+        >>> y = np.arange(40) % 2
+        >>> C[y == 1, 0, 0] *= 9
+        >>> np.bincount(WishartMixture(2, random_state=0).fit_predict(C))
+        array([20, 20])
     """
 
     def __init__(
@@ -31,8 +40,8 @@ class WishartMixture(ClusterMixin, FamilyEstimator, StackEstimator):
         n_init: int = 8,
         tol: float = 1e-4,
         max_iter: int = 1000,
-        random_state: Any = None,
-        device: Any = None,
+        random_state: int | np.random.RandomState | None = None,
+        device: Device = None,
     ) -> None:
         self.n_components = n_components
         self.n = n
@@ -44,7 +53,9 @@ class WishartMixture(ClusterMixin, FamilyEstimator, StackEstimator):
         self.random_state = random_state
         self.device = device
 
-    def fit(self, X: Any, y: Any = None, sample_weight: Any = None) -> Self:
+    def fit(
+        self, X: ArrayLike, y: ArrayLike | None = None, sample_weight: ArrayLike | None = None
+    ) -> Self:
         """A matrix of weight 0 is not looked at, and gets the label −1."""
         X = self._on_device(X)
         seed = int(check_random_state(self.random_state).randint(2**31 - 1))
@@ -70,26 +81,26 @@ class WishartMixture(ClusterMixin, FamilyEstimator, StackEstimator):
         self.labels_[used] = self.predict(X[used])
         return self
 
-    def predict(self, X: Any) -> np.ndarray:
+    def predict(self, X: ArrayLike) -> np.ndarray:
         """A matrix that holds no data gets the label −1."""
         model, X = self._model(Mixture, X)
         return model.labels(X).numpy(force=True)
 
-    def predict_proba(self, X: Any) -> np.ndarray:
+    def predict_proba(self, X: ArrayLike) -> np.ndarray:
         model, X = self._model(Mixture, X)
         return model.logits(X).softmax(-1).numpy(force=True)
 
-    def score_samples(self, X: Any) -> np.ndarray:
+    def score_samples(self, X: ArrayLike) -> np.ndarray:
         """Each matrix's log-density; low for outliers."""
         model, X = self._model(Mixture, X)
         return model.score_samples(X).numpy(force=True)
 
-    def score(self, X: Any, y: Any = None) -> float:
+    def score(self, X: ArrayLike, y: ArrayLike | None = None) -> float:
         """The mean log-density. Singular matrices, which have none, take no part."""
         scores = self.score_samples(X)
         return float(scores[np.isfinite(scores)].mean())
 
-    def bic(self, X: Any) -> float:
+    def bic(self, X: ArrayLike) -> float:
         """The Bayesian information criterion; lower is better."""
         model, X = self._model(Mixture, X)
         return model.bic(X)

@@ -9,6 +9,7 @@ import torch
 from sklearn.utils.validation import check_is_fitted
 from torch import Tensor
 
+from .._typing import ArrayLike, Device
 from ..errors import InputError
 from ..models.inputs import checked_covariances
 from ..models.recentring import Recentring, fit_recentring
@@ -19,8 +20,9 @@ from .stream import Reservoir, streamed_matrices
 _FEWEST = 4
 
 
-def _members(domains: Any, count: int, rows: Any) -> Iterator[tuple[Any, np.ndarray]]:
-    """Each domain, and the places of its matrices among the ``rows`` that hold data."""
+def _members(domains: Any, X: Any, rows: Any) -> Iterator[tuple[Any, np.ndarray]]:
+    """Each domain, and the places of its matrices among the ``rows`` of ``X`` that hold data."""
+    count = len(X)
     labels = domains.numpy(force=True) if isinstance(domains, Tensor) else np.asarray(domains)
     if labels.ndim == 2 and len(labels) == count and labels.shape[1] > 1:
         labels = np.fromiter(map(tuple, labels.tolist()), object, count)
@@ -67,13 +69,24 @@ class Recenter(MatrixTransformer, StackEstimator):
         half_life: in ``partial_fit``, the number of a domain's later matrices that halve one's
             weight. By default nothing is forgotten.
         device: compute there.
+
+    Example:
+        >>> from torch_ellip.sklearn import Recenter
+        >>> C = te.EllipticalWishart(20, torch.eye(3) / 20).sample((40,))
+        >>> Recenter().fit_transform(C, domains=["ann", "bob"] * 20).shape
+        (40, 3, 3)
+
+    Reference:
+        P. Zanini and co-authors, "Transfer learning: a Riemannian geometry framework with
+        applications to brain-computer interfaces", IEEE Transactions on Biomedical Engineering,
+        2018.
     """
 
     __metadata_request__fit: ClassVar = {"domains": True}
     __metadata_request__partial_fit: ClassVar = {"domains": True}
     __metadata_request__transform: ClassVar = {"domains": True}
 
-    def __init__(self, *, half_life: float | None = None, device: Any = None) -> None:
+    def __init__(self, *, half_life: float | None = None, device: Device = None) -> None:
         self.half_life = half_life
         self.device = device
 
@@ -97,9 +110,16 @@ class Recenter(MatrixTransformer, StackEstimator):
                 "beforehand, which uses no labels."
             )
 
-    def fit(self, X: Any, y: Any = None, sample_weight: Any = None, *, domains: Any = None) -> Self:
+    def fit(
+        self,
+        X: ArrayLike,
+        y: ArrayLike | None = None,
+        sample_weight: ArrayLike | None = None,
+        *,
+        domains: ArrayLike | None = None,
+    ) -> Self:
         matrices, weights, rows = streamed_matrices(X, sample_weight, None)
-        groups = list(_members(domains, len(X), rows))
+        groups = list(_members(domains, X, rows))
         for name, own in groups or [(None, rows)]:
             _require_enough(name, len(own))
         self._start(matrices.shape[-1])
@@ -109,14 +129,19 @@ class Recenter(MatrixTransformer, StackEstimator):
         return self
 
     def partial_fit(
-        self, X: Any, y: Any = None, sample_weight: Any = None, *, domains: Any = None
+        self,
+        X: ArrayLike,
+        y: ArrayLike | None = None,
+        sample_weight: ArrayLike | None = None,
+        *,
+        domains: ArrayLike | None = None,
     ) -> Self:
         """Add matrices to their domains' streams. The other domains stay as they are."""
         matrices, weights, rows = streamed_matrices(X, sample_weight, getattr(self, "p_", None))
         if not hasattr(self, "p_"):
             self._start(matrices.shape[-1])
         self._require_domains(domains)
-        for name, own in _members(domains, len(X), rows):
+        for name, own in _members(domains, X, rows):
             reservoir = self._reservoirs.setdefault(name, Reservoir(matrices))
             reservoir.add(matrices[own], weights[own], self.half_life)
             if reservoir.is_due:
@@ -132,7 +157,7 @@ class Recenter(MatrixTransformer, StackEstimator):
         return Recentring(center, frame, self.ranks_[name])
 
     @torch.no_grad()
-    def transform(self, X: Any, *, domains: Any = None) -> np.ndarray:
+    def transform(self, X: ArrayLike, *, domains: ArrayLike | None = None) -> np.ndarray:
         check_is_fitted(self)
         self._require_domains(domains)
         inputs = checked_covariances(self._on_device(X), p=self.p_)
@@ -140,7 +165,7 @@ class Recenter(MatrixTransformer, StackEstimator):
         found = torch.empty_like(
             matrices, dtype=inputs.dtype.to_complex() if is_complex else inputs.dtype
         )
-        for name, own in _members(domains, len(X), inputs.rows().numpy(force=True)):
+        for name, own in _members(domains, X, inputs.rows().numpy(force=True)):
             some = matrices[own]
             # A new domain's rank depends on the precision in which it came.
             recentred = self._recentring(name, some.to(inputs.dtype))(some)
@@ -148,6 +173,11 @@ class Recenter(MatrixTransformer, StackEstimator):
         return inputs.restored(found, 0.0).numpy(force=True)
 
     def fit_transform(
-        self, X: Any, y: Any = None, sample_weight: Any = None, *, domains: Any = None
+        self,
+        X: ArrayLike,
+        y: ArrayLike | None = None,
+        sample_weight: ArrayLike | None = None,
+        *,
+        domains: ArrayLike | None = None,
     ) -> np.ndarray:
         return self.fit(X, y, sample_weight, domains=domains).transform(X, domains=domains)

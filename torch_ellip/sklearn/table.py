@@ -8,10 +8,12 @@ from sklearn.utils.validation import check_is_fitted, validate_data
 from torch import Tensor
 
 from .._arrays import as_tensor, as_weights
+from .._typing import ArrayLike, Device
 from ..distributions import Elliptical
 from ..distributions.constraints import require_finite_vectors
 from ..errors import EllipError, InputError
 from ..families import DensityGenerator, Family, Gaussian
+from ..fitting.structures import Structure
 from ..models.table import fit_table, free_channels, squared_distances
 from ..models.tails import without_gross
 from .families import FamilyEstimator, vector_family
@@ -52,6 +54,12 @@ class EllipticalCovariance(FamilyEstimator):
             For a family with no law it is the scatter.
         precision_: its inverse. With constant or dependent columns, a generalized one.
         weights_, family_, shrinkage_, rank_: those of the fit.
+
+    Example:
+        >>> from torch_ellip.sklearn import EllipticalCovariance
+        >>> X = te.Elliptical(torch.zeros(4), torch.eye(4), te.StudentT(3)).sample((500,))
+        >>> EllipticalCovariance("student", shrinkage="auto").fit(X).precision_.shape
+        (4, 4)
     """
 
     # Formats 1 and 2 lack these.
@@ -64,11 +72,11 @@ class EllipticalCovariance(FamilyEstimator):
         family: Family | str | None = None,
         *,
         shrinkage: float | str = 0.0,
-        structure: Any = None,
+        structure: Structure | None = None,
         nan_policy: str = "raise",
         assume_centered: bool = False,
         half_life: float | None = None,
-        device: Any = None,
+        device: Device = None,
     ) -> None:
         self.family = family
         self.shrinkage = shrinkage
@@ -115,7 +123,9 @@ class EllipticalCovariance(FamilyEstimator):
         self.rank_ = None if fit.rank is None else int(fit.rank)
 
     @torch.no_grad()
-    def fit(self, X: Any, y: Any = None, sample_weight: Any = None) -> Self:
+    def fit(
+        self, X: ArrayLike, y: ArrayLike | None = None, sample_weight: ArrayLike | None = None
+    ) -> Self:
         rows = self._rows(X, reset=True, fewest=2)
         weights = _checked_weights(sample_weight, rows)
         self._estimate(rows, weights)
@@ -123,7 +133,9 @@ class EllipticalCovariance(FamilyEstimator):
         return self
 
     @torch.no_grad()
-    def partial_fit(self, X: Any, y: Any = None, sample_weight: Any = None) -> Self:
+    def partial_fit(
+        self, X: ArrayLike, y: ArrayLike | None = None, sample_weight: ArrayLike | None = None
+    ) -> Self:
         """Add rows to the stream. It is fitted once it has a few more rows than channels.
 
         With a robust family, a burst far beyond the estimate so far is left out until it is nearly
@@ -188,11 +200,11 @@ class EllipticalCovariance(FamilyEstimator):
         check_is_fitted(self)
         return self.precision_
 
-    def mahalanobis(self, X: Any) -> np.ndarray:
+    def mahalanobis(self, X: ArrayLike) -> np.ndarray:
         """The squared Mahalanobis distance of each row, under ``covariance_``."""
         return self._distances(self._new_rows(X)).numpy()
 
-    def score(self, X: Any, y: Any = None) -> float:
+    def score(self, X: ArrayLike, y: ArrayLike | None = None) -> float:
         """The mean log-likelihood: the family's if it has a density, or else the Gaussian's."""
         rows, location, scatter = self._widened(self._new_rows(X))
         family = self.family_ if isinstance(self.family_, DensityGenerator) else Gaussian()

@@ -1,10 +1,11 @@
 """Covariances as features for any estimator."""
 
-from typing import Any, Self
+from typing import Self
 
 import numpy as np
 from sklearn.base import ClassNamePrefixFeaturesOutMixin, TransformerMixin
 
+from .._typing import ArrayLike, Device
 from ..linalg.basics import hermitian_dimension
 from ..models.tangent import TangentMap, fit_tangent_map
 from .base import StackEstimator
@@ -21,24 +22,36 @@ class TangentSpace(ClassNamePrefixFeaturesOutMixin, TransformerMixin, StackEstim
 
     Args:
         device: compute there.
+
+    Example:
+        >>> from torch_ellip.sklearn import TangentSpace
+        >>> C = te.EllipticalWishart(20, torch.eye(3) / 20).sample((40,))
+        >>> TangentSpace().fit_transform(C).shape
+        (40, 6)
+
+    Reference:
+        A. Barachant, S. Bonnet, M. Congedo and C. Jutten, "Multiclass brain-computer interface
+        classification by Riemannian geometry", IEEE Transactions on Biomedical Engineering, 2012.
     """
 
-    def __init__(self, *, device: Any = None) -> None:
+    def __init__(self, *, device: Device = None) -> None:
         self.device = device
 
     @property
     def _n_features_out(self) -> int:
         return hermitian_dimension(self._stored(TangentMap, "cpu").center)
 
-    def fit(self, X: Any, y: Any = None, sample_weight: Any = None) -> Self:
+    def fit(
+        self, X: ArrayLike, y: ArrayLike | None = None, sample_weight: ArrayLike | None = None
+    ) -> Self:
         self._store(fit_tangent_map(self._on_device(X), sample_weight))
         return self
 
-    def transform(self, X: Any) -> np.ndarray:
+    def transform(self, X: ArrayLike) -> np.ndarray:
         model, X = self._model(TangentMap, X)
         return model.transform(X).numpy(force=True)
 
-    def inverse_transform(self, X: Any) -> np.ndarray:
+    def inverse_transform(self, X: ArrayLike) -> np.ndarray:
         """The covariances, on all the channels, that have these features."""
         model, X = self._model(TangentMap, X)
         return model.inverse_transform(X).numpy(force=True)

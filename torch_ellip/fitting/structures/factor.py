@@ -84,6 +84,16 @@ class Factor(Ranked):
 
     No channel's unit matters. With no rank, it adds factors while what they leave has an
     eigenvalue that noise could not give. See ``fit.rank``.
+
+    Example:
+        >>> X = torch.randn(30, 6, dtype=torch.float64)
+        >>> fit = te.fit_elliptical(X, te.Tyler(), structure=te.structures.Factor(1))
+        >>> int(fit.rank)
+        1
+
+    Reference:
+        K. G. Jöreskog, "Some contributions to maximum likelihood factor analysis", Psychometrika,
+        1967.
     """
 
     def freedom(self, p: int, c: int, rank: Any) -> Any:

@@ -17,6 +17,17 @@ class Kronecker(Structure):
     """Σ = A ⊗ B, of sizes ``p1`` and ``p2``: a sample is a p1×p2 array, flattened by rows.
 
     It suits antennas by pulses, or channels by times.
+
+    Example:
+        >>> X = torch.randn(30, 6, dtype=torch.float64)
+        >>> fit = te.fit_elliptical(X, te.Tyler(), structure=te.structures.Kronecker(2, 3))
+        >>> first, second = fit.scatter[:3, :3], fit.scatter[3:, 3:]
+        >>> torch.allclose(first / first[0, 0], second / second[0, 0], atol=1e-6)
+        True
+
+    Reference:
+        Y. Sun, P. Babu and D. P. Palomar, "Robust estimation of structured covariance matrix for
+        heavy-tailed elliptical distributions", IEEE Transactions on Signal Processing, 2016.
     """
 
     def __init__(self, p1: int, p2: int) -> None:

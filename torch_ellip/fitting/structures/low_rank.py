@@ -61,6 +61,16 @@ class LowRank(Ranked):
     """Σ = L·Lᴴ + σ²·I, where L has ``rank`` columns: clutter or jammers in thermal noise.
 
     With no rank, it counts the eigenvalues that noise could not give. See ``fit.rank``.
+
+    Example:
+        >>> X = torch.randn(30, 6, dtype=torch.float64)
+        >>> fit = te.fit_elliptical(X, te.Tyler(), structure=te.structures.LowRank())
+        >>> int(fit.rank)  # these samples are white
+        0
+
+    Reference:
+        Y. Sun, P. Babu and D. P. Palomar, "Robust estimation of structured covariance matrix for
+        heavy-tailed elliptical distributions", IEEE Transactions on Signal Processing, 2016.
     """
 
     def freedom(self, p: int, c: int, rank: Any) -> Any:

@@ -12,6 +12,12 @@ class Persymmetric(Structure):
     """Σ = J·Σᵀ·J, for the reversal J: that of a symmetric array, or of evenly spaced pulses.
 
     It needs half the samples of a dense scatter.
+
+    Example:
+        >>> X = torch.randn(30, 6, dtype=torch.float64)
+        >>> fit = te.fit_elliptical(X, te.Tyler(), structure=te.structures.Persymmetric())
+        >>> torch.allclose(fit.scatter, fit.scatter.flip(0, 1))
+        True
     """
 
     def fewest(self, p: int) -> int:

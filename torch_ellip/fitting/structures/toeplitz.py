@@ -87,6 +87,16 @@ class Toeplitz(Structure):
 
     With p samples or fewer, the likelihood can favour a nearly singular matrix. The fit then keeps
     to those whose spectrum, at 2p − 1 even frequencies, is nowhere negative.
+
+    Example:
+        >>> X = torch.randn(30, 6, dtype=torch.float64)
+        >>> fit = te.fit_elliptical(X, te.Tyler(), structure=te.structures.Toeplitz())
+        >>> torch.allclose(fit.scatter[1:, 1:], fit.scatter[:-1, :-1])
+        True
+
+    Reference:
+        Y. Sun, P. Babu and D. P. Palomar, "Robust estimation of structured covariance matrix for
+        heavy-tailed elliptical distributions", IEEE Transactions on Signal Processing, 2016.
     """
 
     def rank_for(self, count: Tensor, p: int) -> Tensor:
