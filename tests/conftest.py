@@ -4,8 +4,10 @@ import contextlib
 import gc
 import os
 
+import numpy as np
 import pytest
 import torch
+from support import LABELS
 
 from torch_ellip.fitting import compiled
 from torch_ellip.linalg.fusion import calls
@@ -59,3 +61,11 @@ def two_threads():
     torch.set_num_threads(2)
     yield
     torch.set_num_threads(before)
+
+
+@pytest.fixture
+def trials():
+    """Signals of the two classes in ``LABELS``, which differ in the power of one channel."""
+    signals = np.random.default_rng(0).standard_normal((len(LABELS), 6, 100))
+    signals[LABELS == 1, 1] *= 1.6
+    return signals

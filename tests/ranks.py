@@ -1,4 +1,4 @@
-"""Run by torchrun on two gloo processes, from test_scaling.py."""
+"""Run by torchrun on two gloo processes, from test_ranks.py."""
 
 import datetime
 import gc

@@ -13,6 +13,9 @@ import torch
 import torch_ellip as te
 
 ROOT = Path(__file__).resolve().parents[1]
+LABELS = np.arange(260) % 2
+# The ν at which Student is Gaussian to rounding.
+GAUSSIAN = 1e12
 DATA = Path(os.environ.get("TORCH_ELLIP_DATA", ROOT.parent / "shared" / "data"))
 F32, F64, C64, C128 = torch.float32, torch.float64, torch.complex64, torch.complex128
 STUDENT = te.StudentT(5)
@@ -161,3 +164,7 @@ def with_harm(C, kind, share=0.2, size=1e4):
     else:
         some *= size**2 if kind == "loud" else size**-2
     return C
+
+
+def sample_covariances(x):
+    return x @ x.swapaxes(-1, -2) / x.shape[-1]

@@ -164,3 +164,15 @@ def test_one_matrix_and_an_empty_batch(method, dtype):
     assert te.fit_compound_gaussian(X, method=method).textures.shape == (0, 2, 9)
     assert te.linalg.logm(S[:0]).shape == (0, 3, 3)
     assert te.manifolds.PositiveDefinite().dist(S[:0], S).shape == (0,)
+
+
+def test_pandas_missing_values_are_nan():
+    X = array(vectors(30, 3))
+    frame = pd.DataFrame(X).astype("Float64")
+    frame.iloc[4, 1], X[4, 1], weights = pd.NA, np.nan, np.arange(30) != 4
+    for given in (frame, frame.to_numpy(), frame.to_numpy().tolist()):
+        for options in ({"sample_weight": weights}, {"nan_policy": "omit"}):
+            expected = te.fit_elliptical(X, **options).scatter
+            assert_close(te.fit_elliptical(given, **options).scatter, expected, 1e-12)
+    with pytest.raises(te.InputError, match=r"X\[4\] holds NaN"):
+        te.fit_elliptical(frame)

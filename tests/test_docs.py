@@ -10,6 +10,7 @@ import matplotlib.pyplot as plt
 import numpy as np
 import pytest
 import torch
+from page_figures import run_page, snippets
 from support import C128, DATA, ROOT, array, free_port, matrices, real_data
 
 import torch_ellip as te
@@ -19,20 +20,14 @@ pytestmark = pytest.mark.host
 PAGES = {path.name: path for path in [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]}
 
 
-def snippets(name):
-    return re.findall(r"^```python\n(.*?)^```", PAGES[name].read_text("utf-8"), re.M | re.S)
-
-
-@pytest.mark.parametrize("name", list(filter(snippets, PAGES)))
+@pytest.mark.parametrize("name", [name for name, path in PAGES.items() if snippets(path)])
 def test_snippets_run_in_order(name, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     launch = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": free_port(), "RANK": 0, "WORLD_SIZE": 1}
     for key, value in launch.items():
         monkeypatch.setenv(key, str(value))
     plt.switch_backend("agg")
-    namespace = {}
-    for snippet in snippets(name):
-        exec(compile(snippet, name, "exec"), namespace)
+    namespace = run_page(PAGES[name])
     plt.close("all")
     assert "te" in namespace
 

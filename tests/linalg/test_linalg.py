@@ -8,7 +8,7 @@ from support import C64, C128, F32, F64, array, assert_close, double, gradcheck,
 import torch_ellip as te
 from torch_ellip.linalg import eigen, factor, series
 from torch_ellip.linalg.functions import decomposed_function
-from torch_ellip.linalg.spectra import Exp
+from torch_ellip.linalg.spectra import Exp, Log
 
 pytestmark = pytest.mark.usefixtures("both_paths")
 
@@ -200,3 +200,25 @@ def test_input_outside_the_domain_is_named():
     x[2, 0, 1] += 1
     with pytest.raises(te.InputError, match=r"x\[2\] is not symmetric"):
         te.linalg.expm(x)
+
+
+@pytest.mark.parametrize("kind", [F32, F64, torch.complex128])
+def test_matrix_functions_of_channels_that_differ_by_1e8(kind):
+    units = torch.tensor([1, 1e-8, 1, 1e-8], dtype=kind)
+    x = spd(4, dtype=kind) * units * units[:, None]
+    whitener, tol = double(te.linalg.invsqrtm(x)), 1e-4 if kind == F32 else 1e-6
+    assert_close(whitener @ double(x) @ whitener, torch.eye(4), tol)
+    assert_close(te.linalg.logm(x).trace().real, double(x).slogdet().logabsdet, tol)
+
+
+def test_the_factored_matrix_function_has_the_right_gradient(dtype):
+    def logarithm(root):
+        return decomposed_function(root, Log(), is_root=True)[0]
+
+    assert gradcheck(logarithm, torch.randn(2, 3, 3, dtype=dtype))
+
+
+def test_function_transforms_keep_small_channels():
+    units = torch.tensor([1, 1e-5, 1, 1e-5])
+    x = spd(2, 4, dtype=F32) * units * units[:, None]
+    assert_close(torch.vmap(te.linalg.logm)(x), te.linalg.logm(double(x)), 1e-5)

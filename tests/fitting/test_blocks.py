@@ -1,4 +1,4 @@
-"""Data in blocks, under a memory cap, and across processes."""
+"""Data in blocks, and under a memory cap."""
 
 import subprocess
 import sys
@@ -6,7 +6,7 @@ import sys
 import numpy as np
 import pytest
 import torch
-from support import ROOT, STUDENT, array, assert_close, free_port, matrices, vectors
+from support import STUDENT, array, assert_close, matrices, vectors
 
 import torch_ellip as te
 from torch_ellip.fitting.samples import base as samples
@@ -71,13 +71,4 @@ def test_a_memory_map_four_times_the_memory_cap(kind, tmp_path):
     np.lib.format.open_memmap(path, "w+", tile.dtype, shape).reshape(-1, *tile.shape)[:] = tile
     result = subprocess.run([sys.executable, "-c", CAPPED, path], capture_output=True, text=True)
     path.unlink()
-    assert result.returncode == 0, result.stderr
-
-
-@pytest.mark.host
-def test_two_processes_under_torchrun():
-    port = free_port()
-    command = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2"]
-    command += ["--master-addr=127.0.0.1", f"--master-port={port}", ROOT / "tests" / "ranks.py"]
-    result = subprocess.run(command, capture_output=True, text=True, timeout=240)
     assert result.returncode == 0, result.stderr

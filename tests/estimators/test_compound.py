@@ -99,3 +99,24 @@ def test_weights_repeat_and_shrinkage_fits_few_samples(dtype):
         assert_same_scatter(fit.scatter, expected.scatter, tol)
     few = te.fit_compound_gaussian(vectors(6, 12, dtype=dtype), shrinkage="auto")
     assert_close(torch.linalg.det(few.scatter), 1, 1e-10)
+
+
+@pytest.mark.parametrize(("count", "p"), [(4, 3), (5, 3), (8, 6)])
+def test_the_compound_fit_exists_where_tylers_may_not(count, p, dtype):
+    X = vectors(10, count, p, dtype=dtype)
+    fit = te.fit_compound_gaussian(X)
+    weights, centred = 1 / fit.textures.unsqueeze(-1), X - fit.location.unsqueeze(-2)
+    assert_close((weights * X).sum(-2) / weights.sum(-2), fit.location, 1e-7)
+    scatter = (weights * centred).mT @ centred.conj()
+    assert_same_scatter(te.manifolds.UnitDeterminant().projx(scatter), fit.scatter, 1e-6)
+
+
+def test_tyler_for_matrices_and_a_compound_fit_about_a_known_location(dtype):
+    X = vectors(30, 3, dtype=dtype) + 2
+    expected = te.fit_elliptical(X, te.Tyler(), 2)
+    S = (X - 2)[:, :, None] * (X - 2).conj()[:, None]
+    assert_close(te.fit_wishart(S, 1, te.Tyler()).center, expected.scatter, 1e-7)
+    fit = te.fit_compound_gaussian(X, location=2)
+    assert_close(fit.scatter, expected.scatter, 1e-7)
+    assert_close(fit.textures, 1 / expected.weights, 1e-7)
+    assert (fit.location == 2).all() and not fit.collapsed

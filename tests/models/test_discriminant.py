@@ -1,16 +1,27 @@
-"""The classifier and the mixture, by default, under each kind of harm."""
+"""The classifier, by default, under each kind of harm."""
 
 import numpy as np
 import pytest
 import real_data as splits_of
 import torch
 from pyriemann.classification import MDM
-from sklearn.metrics import adjusted_rand_score
-from support import DATA, F64, array, assert_close, matrices, real_data, spd, sym, with_harm
+from support import (
+    DATA,
+    F64,
+    LABELS,
+    array,
+    assert_close,
+    matrices,
+    real_data,
+    sample_covariances,
+    spd,
+    sym,
+    with_harm,
+)
 
 import torch_ellip as te
-from torch_ellip.models import expectation, validation
-from torch_ellip.sklearn import Covariances, WishartDiscriminantAnalysis, WishartMixture
+from torch_ellip.models import validation
+from torch_ellip.sklearn import Covariances, WishartDiscriminantAnalysis
 
 pytestmark = pytest.mark.host
 
@@ -173,57 +184,27 @@ def test_unequal_classes_are_not_padded_to_the_largest():
     assert sum(seen) < 2 * len(labels) and len(classes.held_out(8)) < 500
 
 
-def one_quiet():
-    X, y = drawn([torch.eye(8, dtype=F64) * size for size in (1, 1.5)], [100, 100], 100)
-    return torch.cat([X[:1] * 1e-4, X[1:]]), y
+@pytest.mark.parametrize("kind", ["f4", "f8"])
+@pytest.mark.parametrize("size", [10, 1e4])
+def test_artefacts_beyond_the_centres_breakdown_leave_the_classifier_alone(trials, kind, size):
+    trials[:12:2] += size * np.arange(1, 7)[:, None] * trials[-6:, :1]
+    C = sample_covariances(trials).astype(kind)
+    assert WishartDiscriminantAnalysis().fit(C[:40], LABELS[:40]).score(C[40:], LABELS[40:]) > 0.97
 
 
-CLUSTERS = {
-    "one quiet matrix": one_quiet,
-    "30 beside 5,000": lambda: drawn([torch.eye(4, dtype=F64), near(4, 2.5)], [5000, 30], 50),
-    "30 beside 50,000": lambda: drawn([torch.eye(3, dtype=F64), near(3, 2.5)], [50_000, 30], 100),
-    "20 equal clusters": lambda: drawn([near(4, 1.5) for _ in range(20)], [40] * 20, 200),
-    "copies": lambda: (spd(2, 3, condition=1.2).repeat_interleave(20, 0), np.arange(40) // 20),
-}
-
-
-@pytest.mark.parametrize("seed", range(3))
-@pytest.mark.parametrize("make", CLUSTERS.values(), ids=CLUSTERS)
-def test_the_mixture_finds_hard_clusters(make, seed):
-    X, y = make()
-    assert (
-        adjusted_rand_score(y, WishartMixture(y.max() + 1, random_state=seed).fit_predict(X)) > 0.95
+@pytest.mark.parametrize("kind", ["f4", "f8"])
+def test_a_channel_stuck_at_an_offset_is_dropped(trials, kind):
+    trials[:, 4] = trials[:, 4, :1]
+    signals = trials.astype(kind)
+    assert not Covariances(te.Gaussian()).transform(signals)[:, 4].any()
+    C = sample_covariances(signals - signals.mean(-1, keepdims=True))
+    found, expected = (
+        WishartDiscriminantAnalysis().fit(x, LABELS).predict_proba(x)
+        for x in (C, np.delete(np.delete(C, 4, 1), 4, 2))
     )
+    assert_close(found, expected, 1e-6)
 
 
-def test_hard_clusters_include_a_small_one():
-    X, y = drawn([torch.eye(4, dtype=F64), near(4, 4.0)], [5000, 30], 40)
-    assert (
-        adjusted_rand_score(y, WishartMixture(2, hard=True, random_state=0).fit_predict(X)) > 0.95
-    )
-
-
-def test_the_mixtures_answer_does_not_depend_on_its_blocks(monkeypatch):
-    X, _ = drawn([near(3, 2) for _ in range(4)], [50] * 4, 30)
-    expected = te.models.fit_mixture(X, 4, seed=0).centers
-    monkeypatch.setattr(expectation, "_PAIRS", 1)
-    assert_close(te.models.fit_mixture(X, 4, seed=0).centers, expected, 1e-8)
-
-
-@pytest.mark.parametrize("family", [None, te.Tyler(), te.StudentT(), "compound"], ids=str)
-@pytest.mark.parametrize("zeros", [0.8, 0.9, 0.95, 0.99])
-@pytest.mark.parametrize("offset", [0, 7])
-def test_a_channel_that_is_mostly_flat_keeps_its_variance(zeros, offset, family):
-    X = np.random.default_rng(0).standard_normal((3, 8, 1000))
-    X[1, 2, : round(1000 * zeros)] = 0
-    expected = X[1].var(-1)
-    X[1, 0, :5] = 1e4
-    found = Covariances(family).transform(X + offset)
-    assert np.abs(np.log(found[1].diagonal() / expected)).max() < np.log(4)
-    assert_close(found[0], Covariances(family).transform(X[:1])[0], 1e-6)
-
-
-def test_channels_that_mostly_agree_keep_their_difference():
-    X = np.random.default_rng(0).standard_normal((2, 4, 1000))
-    X[1, 1, :950] = X[1, 0, :950]
-    assert_close(np.linalg.eigvalsh(Covariances().transform(X)[1])[0], 0.05, 0.5)
+def test_one_matrix_a_class_gives_no_certainty(trials):
+    C = sample_covariances(trials)
+    assert WishartDiscriminantAnalysis().fit(C[:2], LABELS[:2]).predict_proba(C).max(1).mean() < 0.9

@@ -5,6 +5,7 @@ import torch
 from support import (
     F32,
     F64,
+    GAUSSIAN,
     STUDENT,
     array,
     assert_close,
@@ -19,7 +20,6 @@ from support import (
 import torch_ellip as te
 from torch_ellip.estimators.nonlinear import _falling
 
-GAUSSIAN = 1e12
 each_rule = pytest.mark.parametrize("rule", ["auto", "nonlinear"])
 FAMILIES = te.Gaussian(), STUDENT, te.StudentT(), te.Huber(), te.Tyler()
 

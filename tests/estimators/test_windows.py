@@ -1,6 +1,15 @@
 import pytest
 import torch
-from support import STUDENT, assert_close, assert_same_scatter, forms, matrices, real_data, vectors
+from support import (
+    GAUSSIAN,
+    STUDENT,
+    assert_close,
+    assert_same_scatter,
+    forms,
+    matrices,
+    real_data,
+    vectors,
+)
 
 import torch_ellip as te
 from torch_ellip.estimators import windows
@@ -66,3 +75,8 @@ def test_tylers_distances_are_under_the_scaled_scatter(options, dtype):
         alone = te.fit_elliptical(window, te.Tyler(), **options)
         distance = forms(image[row, column][None], alone.location, alone.scaled_scatter())[0]
         assert_close(1 + fit.mahalanobis[row, column], 1 + distance, 1e-6)
+
+
+def test_an_image_of_matrices_can_estimate_n():
+    fit = te.fit_windows(matrices(9, 9, 3, n=20, nu=GAUSSIAN), 9)
+    assert fit.n.shape == (9, 9) and 17 < fit.n[4, 4] < 24

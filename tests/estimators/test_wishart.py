@@ -1,3 +1,5 @@
+import math
+
 import pytest
 import scipy.optimize
 import torch
@@ -172,3 +174,24 @@ def test_weights_have_no_unit(unit):
     )
     for name in ("center", "count", "shrinkage"):
         assert_close(getattr(found, name), getattr(expected, name), 1e-9)
+
+
+METHODS = ["auto", "cg", "adam"]
+
+
+class Contaminated(te.DensityGenerator):
+    def log_h(self, q, d):
+        return torch.logaddexp(math.log(0.9) - q / 2, math.log(0.1) - d * math.log(3) - q / 18)
+
+
+class Bounded(te.DensityGenerator):
+    def log_h(self, q, d):
+        return 2 * (1 - q / 100).clamp_min(0).log()
+
+
+@pytest.mark.parametrize(("family", "n"), [(Contaminated(), 50), (Bounded(), 5)])
+@pytest.mark.parametrize("method", METHODS)
+def test_a_users_family_with_two_peaks_or_an_edge(family, n, method):
+    center = spd(3)
+    S = te.EllipticalWishart(n, center, family).sample((400,))
+    assert_same_scatter(te.fit_wishart(S, n, family, method=method).center, center, 0.1)

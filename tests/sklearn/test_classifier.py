@@ -5,12 +5,11 @@ import torch
 from examples.classifiers import with_source
 from pyriemann.geometry.distance import distance_riemann
 from sklearn.metrics import log_loss, recall_score
-from support import array, assert_close, classes, matrices, real_data, spd
+from support import GAUSSIAN, array, assert_close, classes, matrices, real_data, spd
 
 from torch_ellip.sklearn import CovarianceClassifier, WishartDiscriminantAnalysis
 
 pytestmark = pytest.mark.host
-GAUSSIAN = 1e12
 
 
 def halves(X, y):

@@ -261,3 +261,9 @@ def test_determinant_stays_one_over_many_single_precision_steps(single):
         x.grad = x.detach() - target + noise
         optimizer.step()
     assert x.dtype.to_real() == F32 and abs(torch.linalg.det(double(x.detach())) - 1) < 1e-5
+
+
+def test_transport_never_drops_an_imaginary_part():
+    x, y, v = spd(3), spd(3), spd(3, dtype=torch.complex128)
+    transp = te.manifolds.PositiveDefinite().transp
+    assert_close(transp(x, y, v), transp(x.to(v.dtype), y.to(v.dtype), v), 1e-13)

@@ -1,12 +1,11 @@
 import pytest
 import torch
 from sklearn.metrics import roc_auc_score
-from support import STUDENT, assert_close, matrices, real_data, spd, vectors
+from support import GAUSSIAN, STUDENT, assert_close, matrices, real_data, spd
 
 import torch_ellip as te
+from torch_ellip import diagnostics
 from torch_ellip.diagnostics import change_test, omnibus_test
-
-GAUSSIAN = 1e12
 
 
 @pytest.mark.parametrize(("dates", "p", "n"), [(2, 2, 3), (40, 3, 4), (6, 4, 50)])
@@ -77,12 +76,45 @@ def test_change_test_takes_weights_and_a_mask(n, family, dtype):
     assert_close(found[::2], expected.p_value[::2], 1e-6)
 
 
-def test_tyler_for_matrices_and_a_compound_fit_about_a_known_location(dtype):
-    X = vectors(30, 3, dtype=dtype) + 2
-    expected = te.fit_elliptical(X, te.Tyler(), 2)
-    S = (X - 2)[:, :, None] * (X - 2).conj()[:, None]
-    assert_close(te.fit_wishart(S, 1, te.Tyler()).center, expected.scatter, 1e-7)
-    fit = te.fit_compound_gaussian(X, location=2)
-    assert_close(fit.scatter, expected.scatter, 1e-7)
-    assert_close(fit.textures, 1 / expected.weights, 1e-7)
-    assert (fit.location == 2).all() and not fit.collapsed
+@pytest.mark.parametrize(
+    ("count", "n", "family", "nu"),
+    [(1, 10, te.Gaussian(), 1e12), (20, 10, STUDENT, 5.0), (40, None, te.StudentT(), 5.0)],
+)
+def test_change_test_has_its_size_and_power(count, n, family, nu, dtype):
+    S = matrices(2, 1500, count, 3, dtype=dtype, nu=nu)
+    assert 0.033 < (diagnostics.change_test(*S, n, family).p_value < 0.05).double().mean() < 0.07
+    stretch = torch.tensor([1, 1, 4.0])
+    changed = S[1, :50] * stretch * stretch[:, None]
+    assert diagnostics.change_test(S[0, :50], changed, n, family).p_value.median() < 0.01
+
+
+def textured(shape, p, n, dtype, law):
+    S = matrices(
+        *shape,
+        p,
+        n=n,
+        dtype=dtype,
+        nu=4.0 if law == "Student" else 1e12,
+        center=torch.eye(p, dtype=dtype),
+    )
+    return S * torch.distributions.Gamma(1.5, 1.5).sample((*shape, 1, 1)) if law == "K" else S
+
+
+@pytest.mark.parametrize("n", [18, None])
+@pytest.mark.parametrize("label", range(1, 6))
+def test_the_default_change_test_holds_its_level_on_real_radar(label, n):
+    with real_data("polsar_sanfrancisco.npz") as data:
+        pixels = torch.as_tensor(data["T"][data["y"] == label])
+    first, second = pixels[torch.randint(len(pixels), (2, 1000, 20))]
+    assert (diagnostics.change_test(first, second, n).p_value < 0.01).double().mean() < 0.022
+
+
+@pytest.mark.parametrize("law", ["Wishart", "Student", "K"])
+@pytest.mark.parametrize(("count", "n", "given"), [(25, 1, 1), (9, 4, 4), (20, 10, None)])
+def test_the_default_change_test_holds_its_level_on_any_texture(count, n, given, law, dtype):
+    first, second = textured((2, 2000, count), 3, n, dtype, law)
+    values = diagnostics.change_test(first, second, given).p_value
+    assert (values < 0.01).double().mean() < 0.018 and (values < 0.1).double().mean() > 0.03
+    stretch = torch.tensor([1, 1, 4.0])
+    for changed in (100 * second[:50], second[:50] * stretch * stretch[:, None]):
+        assert diagnostics.change_test(first[:50], changed, given).p_value.median() < 0.01

@@ -1,5 +1,6 @@
 import math
 
+import mpmath
 import numpy as np
 import pytest
 import scipy.special
@@ -216,3 +217,34 @@ def test_a_law_keeps_nothing_from_a_trace():
     with torch._subclasses.FakeTensorMode(allow_non_fake_inputs=True):
         law.log_prob(x)
     assert_close(law.log_prob(x), -1.5 * np.log(2 * np.pi * np.e), 1e-6)
+
+
+def test_students_entropy_reaches_the_gaussians():
+    laws = (
+        te.EllipticalWishart(7, torch.eye(3, dtype=F64), f)
+        for f in (te.StudentT(1e20), te.Gaussian())
+    )
+    assert_close(*(law.entropy() for law in laws), 1e-12)
+
+
+def test_the_mode_is_the_location_unless_the_density_peaks_on_a_shell():
+    law = te.Elliptical(torch.ones(2), torch.eye(2), te.Kotz(torch.tensor([0.5, 1, 2]), 1, 1))
+    assert law.mode[:2].eq(1).all() and law.mode[2].isnan().all()
+
+
+@pytest.mark.parametrize(("n", "p"), [(0.01, 1), (3.5, 4), (3.01, 4), (16, 16), (63.1, 64)])
+def test_log_prob_takes_the_laws_own_draws(n, p, single):
+    for dtype in (single, torch.promote_types(single, F64)):
+        law = te.EllipticalWishart(n, spd(p, dtype=dtype, condition=1e3), STUDENT)
+        assert law.log_prob(law.sample((20_000 // p,))).isfinite().all()
+
+
+@pytest.mark.parametrize("n", [5, 450, 1e8, 1e16])
+def test_entropy_at_any_n(n):
+    with mpmath.workdps(60):
+        halves = [(mpmath.mpf(n) - j) / 2 for j in range(3)]
+        gammas = sum(mpmath.loggamma(a) - (halves[0] - 2) * mpmath.digamma(a) for a in halves)
+        expected = float(
+            6 * mpmath.log(2 / mpmath.mpf(n)) + gammas + 3 * halves[0]
+        ) + 1.5 * math.log(math.pi)
+    assert_close(te.EllipticalWishart(n, torch.eye(3, dtype=F64) / n).entropy(), expected, 1e-12)

@@ -5,7 +5,7 @@ import functools
 
 import pytest
 import torch
-from support import F32, STUDENT, assert_close, gradcheck, matrices, spd, sym, with_harm
+from support import F32, GAUSSIAN, STUDENT, assert_close, gradcheck, matrices, spd, sym, with_harm
 from torch.nn.functional import cross_entropy
 from torch.utils.checkpoint import checkpoint
 
@@ -171,3 +171,14 @@ def test_checkpointing_changes_neither_gradient_nor_statistics(size, factor, fam
     assert_close(*found, 1e-5)
     for ours, theirs in zip(other.buffers(), model.buffers()):
         assert_close(ours, theirs, 1e-5)
+
+
+def test_no_momentum_is_a_cumulative_average():
+    layer = nn.WishartBatchNorm(3, momentum=None, dispersion=True)
+    x = matrices(50, 3, n=30, nu=GAUSSIAN, dtype=F32)
+    for _ in range(2):
+        layer.reset_running_stats()
+        for size in (1.0, 1.1, 1.2, 1.3):
+            layer(size * x)
+        assert_close(layer.running_center, 1.15 * te.fit_center(x).center, 0.01)
+        x = 5 * x

@@ -3,7 +3,17 @@ import io
 
 import pytest
 import torch
-from support import F64, STUDENT, assert_close, assert_same_scatter, forms, matrices, spd, vectors
+from support import (
+    F32,
+    F64,
+    STUDENT,
+    assert_close,
+    assert_same_scatter,
+    forms,
+    matrices,
+    spd,
+    vectors,
+)
 
 import torch_ellip as te
 from torch_ellip._geoopt import ManifoldParameter
@@ -138,3 +148,33 @@ def test_misuse_is_named():
         minimize(lambda: (-x).log().sum(), [x])
     with pytest.raises(te.InputError, match="rule must be"):
         RiemannianCG([x], rule="newton")
+
+
+@pytest.mark.usefixtures("both_paths")
+@pytest.mark.parametrize("scale", [1e-8, 1e8])
+def test_conjugate_gradient_from_far_away(scale):
+    target = scale * spd(2, dtype=F32)
+    x = ManifoldParameter(torch.eye(2), te.manifolds.PositiveDefinite())
+    optimizer = te.optim.RiemannianCG([x], max_iter=500)
+
+    def closure():
+        loss = x.logdet() + torch.linalg.solve(x, target).trace()
+        loss.backward()
+        return loss
+
+    optimizer.step(closure)
+    assert_same_scatter(x.detach(), target, 1e-4)
+
+
+def test_conjugate_gradient_says_whether_it_converged():
+    x, matrix = torch.ones(20, dtype=F64, requires_grad=True), spd(20, condition=1e3)
+    optimizer, seen = te.optim.RiemannianCG([x], max_iter=15, tol=1e-6), []
+
+    def closure():
+        (loss := x @ matrix @ x).backward()
+        return loss
+
+    while not optimizer.converged:
+        optimizer.step(closure)
+        seen.append(float((matrix @ x.detach()).norm()))
+    assert len(seen) > 1 and seen[-1] <= 1e-6 * matrix.sum(1).norm() < seen[-2]

@@ -15,7 +15,6 @@ from sklearn.utils.estimator_checks import parametrize_with_checks
 from support import STUDENT, array, assert_close, classes, real_data, spd, vectors
 
 import torch_ellip as te
-from torch_ellip.models import search
 from torch_ellip.sklearn import (
     Covariances,
     EllipticalCovariance,
@@ -142,21 +141,3 @@ def test_ssvep_across_recordings():
             scores.append((model.score(X[~train], y[~train]), loss))
     accuracy, loss = np.mean(scores, 0)
     assert accuracy > 0.643 + 0.04 and loss < 1
-
-
-@pytest.mark.parametrize("hard", [False, True])
-def test_mixture_finds_the_clusters_their_number_and_outliers(hard, dtype):
-    X, y = classes(150, dtype=dtype, n=30)
-    models = [WishartMixture(k, hard=hard, random_state=0).fit(X) for k in (2, 3, 4)]
-    assert np.argmin([model.bic(X) for model in models]) == 1
-    model = models[1]
-    assert adjusted_rand_score(y, model.labels_) > 0.97
-    assert abs(model.n_ / 30 - 1) < 0.1 and abs(model.family_.b / 2.5 - 1) < 0.25
-    X[0], X[1] = 1e4 * X[0], array(spd(4, dtype=dtype, condition=1e4))
-    assert set(model.score_samples(X).argsort()[:2]) == {0, 1}
-
-
-def test_mixture_recovers_from_an_empty_cluster(monkeypatch):
-    (X, y), seeds = classes(n=30), search.seeds
-    monkeypatch.setattr(search, "seeds", lambda *a: seeds(*a)[:, [0, 0, 0]])
-    assert adjusted_rand_score(y, WishartMixture(3, random_state=0).fit_predict(X)) > 0.9

@@ -2,12 +2,11 @@ import pickle
 
 import pytest
 import torch
-from support import C128, STUDENT, assert_close, forms, gradcheck, spd, vectors
+from support import C128, GAUSSIAN, STUDENT, assert_close, forms, gradcheck, spd, vectors
 
 import torch_ellip as te
 from torch_ellip.detection import amf, anmf, rx
 
-GAUSSIAN = 1e12
 DETECTORS = {"anmf": anmf, "amf": amf, "rx": lambda x, steering, fit, **o: rx(x, fit, **o)}
 
 

@@ -1,8 +1,8 @@
-import matplotlib
+import numpy as np
 import pytest
 import scipy.stats
 import torch
-from support import STUDENT, array, assert_close, matrices, real_data, spd, vectors, with_harm
+from support import GAUSSIAN, STUDENT, array, assert_close, forms, matrices, spd, vectors, with_harm
 
 import torch_ellip as te
 from torch_ellip import diagnostics
@@ -43,37 +43,12 @@ def test_goodness_of_fit_has_its_size_and_power(dtype):
     assert (wrong <= 0.025).all()
 
 
-@pytest.mark.parametrize(
-    ("count", "n", "family", "nu"),
-    [(1, 10, te.Gaussian(), 1e12), (20, 10, STUDENT, 5.0), (40, None, te.StudentT(), 5.0)],
-)
-def test_change_test_has_its_size_and_power(count, n, family, nu, dtype):
-    S = matrices(2, 1500, count, 3, dtype=dtype, nu=nu)
-    assert 0.033 < (diagnostics.change_test(*S, n, family).p_value < 0.05).double().mean() < 0.07
-    stretch = torch.tensor([1, 1, 4.0])
-    changed = S[1, :50] * stretch * stretch[:, None]
-    assert diagnostics.change_test(S[0, :50], changed, n, family).p_value.median() < 0.01
-
-
 def test_a_fit_prints_as_a_short_summary():
     X = vectors(2, 30, 3)
     fits = te.fit_wishart(matrices(50, 3), None, te.StudentT()), te.fit_elliptical(X, te.Huber())
     for fit in (*fits, te.fit_compound_gaussian(X)):
         lines = repr(fit).splitlines()
         assert len(lines) <= 7 and max(map(len, lines)) < 90 and "converged" in lines[1]
-
-
-@pytest.mark.host
-def test_plots_draw_the_fit():
-    matplotlib.use("Agg")
-    from torch_ellip import plot
-
-    S = matrices(50, 3)
-    fit = te.fit_wishart(S, 10, STUDENT, keep_history=True)
-    assert_close(plot.weights(fit).lines[0].get_ydata(), fit.weights, 1e-15)
-    assert_close(plot.convergence(fit).lines[0].get_ydata(), fit.history, 1e-15)
-    assert_close(*plot.quantiles(S, fit).lines[0].get_data(), 0.3)
-    plot.plt.close("all")
 
 
 def textured(shape, p, n, dtype, law):
@@ -115,21 +90,31 @@ def test_outliers_among_the_fitted_matrices_do_not_hide(dtype):
     assert values[:20].max() < 1e-3 < values[20:].min()
 
 
-@pytest.mark.parametrize("n", [18, None])
-@pytest.mark.parametrize("label", range(1, 6))
-def test_the_default_change_test_holds_its_level_on_real_radar(label, n):
-    with real_data("polsar_sanfrancisco.npz") as data:
-        pixels = torch.as_tensor(data["T"][data["y"] == label])
-    first, second = pixels[torch.randint(len(pixels), (2, 1000, 20))]
-    assert (diagnostics.change_test(first, second, n).p_value < 0.01).double().mean() < 0.022
+@pytest.mark.parametrize("family", [te.Gaussian(), STUDENT, te.Tyler()], ids=repr)
+def test_vector_fits_have_a_bound_distances_and_p_values(family, dtype):
+    M, truth = te.manifolds.UnitDeterminant(), torch.eye(3, dtype=dtype)
+    X = vectors(400, 250, 3, dtype=dtype, nu=5.0 if family is STUDENT else GAUSSIAN, scatter=truth)
+    fit = te.fit_elliptical(X[:, :200], family)
+    bound = diagnostics.cramer_rao_bound(fit, "affine")
+    assert_close(M.dist2(fit.scatter, truth).mean(), bound[0], 0.12)
+    scatter = fit.scaled_scatter(np.ones(200))
+    assert_close(fit.mahalanobis(X[:, 200:]), forms(X[:, 200:], fit.location, scatter), 1e-9)
+    assert 0.04 < (diagnostics.outlier_p_values(X[:, 200:], fit) < 0.05).double().mean() < 0.06
 
 
-@pytest.mark.parametrize("law", ["Wishart", "Student", "K"])
-@pytest.mark.parametrize(("count", "n", "given"), [(25, 1, 1), (9, 4, 4), (20, 10, None)])
-def test_the_default_change_test_holds_its_level_on_any_texture(count, n, given, law, dtype):
-    first, second = textured((2, 2000, count), 3, n, dtype, law)
-    values = diagnostics.change_test(first, second, given).p_value
-    assert (values < 0.01).double().mean() < 0.018 and (values < 0.1).double().mean() > 0.03
-    stretch = torch.tensor([1, 1, 4.0])
-    for changed in (100 * second[:50], second[:50] * stretch * stretch[:, None]):
-        assert diagnostics.change_test(first[:50], changed, given).p_value.median() < 0.01
+@pytest.mark.host
+def test_diagnostics_of_one_problem_ignore_its_neighbours():
+    S, odd = matrices(3, 50, 3, n=20), 20 * spd(1, 3, condition=1e3)
+    S[2, 0] = torch.nan
+    fit = te.fit_wishart(S, torch.tensor([20, 2, 20.0]), STUDENT, on_failure="mask")
+    alone = te.fit_wishart(S[0], 20, STUDENT)
+    for read in (
+        lambda fit: diagnostics.outlier_p_values(odd, fit),
+        lambda fit: diagnostics.confidence_region(fit).statistic(odd[0]),
+    ):
+        assert_close(read(fit)[0], read(alone), 1e-6)
+        assert read(fit)[1].isfinite().all() and read(fit)[2].isnan().all()
+    with pytest.raises(te.InputError, match=r"fit\[1\] failed, or has n"):
+        diagnostics.goodness_of_fit(S, fit)
+    with pytest.raises(te.InputError, match=r"S\[0\].*not a Hermitian positive"):
+        diagnostics.outlier_p_values(-odd, alone)
