@@ -16,6 +16,7 @@ INTRODUCTION = """# API reference
 
 `python scripts/api_reference.py` writes this page from the docstrings. A class also has the methods
 of its torch, geoopt or scikit-learn base. Modules that are not listed here are internal.
+Where a name implements a paper, `help()` gives the reference.
 The examples assume `import numpy as np`, `import torch` and `import torch_ellip as te`.
 """
 
@@ -27,9 +28,7 @@ def example(found):
 def markdown(docstring):
     text = inspect.cleandoc(docstring).replace("``", "`")
     text = re.sub(r"^Example:\n((?:    .*\n?)+)", example, text, flags=re.M)
-    text = re.sub(
-        r"^Reference:\n((?:    .*\n?)+)", lambda x: " ".join(x[0].split()), text, flags=re.M
-    )
+    text = re.sub(r"\n*^Reference:(\n    .*)+", "", text, flags=re.M)
     text = re.sub(r"^(Args|Attributes|Raises):$", r"\1:\n", text, flags=re.M)
     text = re.sub(r"^    (\w+): ", r"- `\1`: ", text, flags=re.M)
     return re.sub(r"^ {8}", "  ", text, flags=re.M)

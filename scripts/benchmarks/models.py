@@ -14,6 +14,7 @@ from torch_ellip import sklearn as ours
 from . import batched_numpy
 from .harness import OTHER, Row, short
 from .inputs import C128, F32, F64, STUDENT, matrices, spd
+from .peers import one_start_kmeans
 
 
 def classifier_rows(name, X, y, test, targets, device):
@@ -63,8 +64,7 @@ def rows(device):
         yield from classifier_rows("PolSAR", *real_data.polsar_split()[:3], (2, 10), device)
         yield from classifier_rows("SSVEP", *next(real_data.ssvep_splits())[:3], (1, 1), device)
         pixels = real_data.load("polsar_sanfrancisco.npz")["T"].reshape(-1, 3, 3)[:100_000]
-        # One start of pyriemann's default ten, since each takes about a minute.
-        kmeans = pyriemann.clustering.Kmeans(8, n_init=1, random_state=0)
+        kmeans = one_start_kmeans(8)
         mixture = ours.WishartMixture(8, random_state=0, device=device)
         yield Row(
             "mixture, 100,000 × 3 complex, 8 classes",

@@ -3,8 +3,8 @@
 import time
 
 import numpy as np
+from benchmarks.peers import one_start_kmeans
 from pyriemann.classification import MDM, TSClassifier
-from pyriemann.clustering import Kmeans
 from reporting import print_table
 from sklearn.base import clone
 from sklearn.metrics import adjusted_mutual_info_score, adjusted_rand_score, log_loss
@@ -56,7 +56,7 @@ def cluster(image, truth, count):
     models = {
         "WishartMixture": WishartMixture(count, random_state=0),
         "WishartMixture, hard": WishartMixture(count, hard=True, random_state=0),
-        "pyriemann Kmeans, one start": Kmeans(count, n_init=1, random_state=0),
+        "pyriemann Kmeans, one start": one_start_kmeans(count),
     }
     maps, rows = {}, []
     for name, model in models.items():

@@ -176,9 +176,6 @@ def test_weights_have_no_unit(unit):
         assert_close(getattr(found, name), getattr(expected, name), 1e-9)
 
 
-METHODS = ["auto", "cg", "adam"]
-
-
 class Contaminated(te.DensityGenerator):
     def log_h(self, q, d):
         return torch.logaddexp(math.log(0.9) - q / 2, math.log(0.1) - d * math.log(3) - q / 18)
@@ -190,7 +187,7 @@ class Bounded(te.DensityGenerator):
 
 
 @pytest.mark.parametrize(("family", "n"), [(Contaminated(), 50), (Bounded(), 5)])
-@pytest.mark.parametrize("method", METHODS)
+@pytest.mark.parametrize("method", ACCURACY)
 def test_a_users_family_with_two_peaks_or_an_edge(family, n, method):
     center = spd(3)
     S = te.EllipticalWishart(n, center, family).sample((400,))

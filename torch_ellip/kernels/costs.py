@@ -1,13 +1,15 @@
 """Rough times of a program and of the same steps in torch, to choose between the two.
 
 Lanes win on many small matrices. LAPACK and BLAS win on a few large ones, which leave lanes empty,
-and on any that push a register's worth out of the cache. The times were fitted with AVX-512, and
-lean toward torch, since narrower registers slow the lanes more.
+and on any that push a register's worth out of the cache. The times were fitted with AVX-512.
+Narrower registers slow the lanes more than they slow torch.
 """
 
 from typing import NamedTuple
 
 from .graph import Operation
+from .records import LANE_BYTES
+from .registers import registers
 
 _SECOND_LEVEL = 2**20
 
@@ -31,7 +33,7 @@ def _times(own: Operation) -> tuple[float, float]:
         return work * p * p * (p + 40) / 25_000, work * (0.3 + p * p / 300)
     if kind == "product":
         products = entries * p * len(own.operands) / 2
-        return products / 7000, 0.03 + products / 50_000
+        return products / 7000 * LANE_BYTES / registers().bytes, 0.03 + products / 50_000
     if kind in ("load", "store"):
         return entries / 500, 0.0
     if kind == "reduce":

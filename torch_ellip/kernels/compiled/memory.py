@@ -12,7 +12,20 @@ from numba.core import cgutils, types
 from numba.core.typing.templates import AttributeTemplate
 from numba.extending import infer_getattr, lower_getattr_generic, lower_setattr_generic
 
-from ..records import TILE, WIDTH, Job, Placed, Run, Step, StoredGrid, StoredLanes, Strided, Work
+from ..records import (
+    LANE_BYTES,
+    TILE,
+    WIDTH,
+    Job,
+    Placed,
+    Run,
+    Step,
+    StoredGrid,
+    StoredLanes,
+    Strided,
+    Work,
+)
+from ..registers import registers
 from .fields import COMPLEX, pair_of
 from .lanes import INDEX, LANES, SINGLE_VECTOR, VECTOR, broadcast, llvm, primitive, represent
 
@@ -179,26 +192,44 @@ def _tile(builder: Any, grids: tuple[Any, ...], depth: Any, sign: Any, turn: int
     # For each part of the result: a part of each factor, and the sign of their product.
     parts = [[(0, 0, 1)]] if plain else [[(0, 0, 1), (1, 1, -turn)], [(1, 0, 1), (0, 1, turn)]]
 
-    def place(grid: Any, i: int, j: Any, part: int) -> Any:
-        address = entry(builder, grid, _WORD(i), j)
-        return address if plain else builder.gep(address, [INDEX(0), INDEX(part)])
+    # The sums must stay in half of the registers. Where those are narrow or few, the tile is cut
+    # into slices of its lanes, and into bands of columns.
+    lanes = kind if plain else kind.elements[0]
+    slices, band = LANE_BYTES // registers().bytes, registers().number // (2 * TILE)
+    register = ir.VectorType(lanes.element, lanes.count // slices)
+    pairs = [(i, j) for i in range(TILE) for j in range(band)]
 
-    for part, terms in enumerate(parts):
-        zero = (kind if plain else kind.elements[0])(None)
-        pairs = [(i, j) for i in range(TILE) for j in range(TILE)]
-        sums = {pair: cgutils.alloca_once_value(builder, zero) for pair in pairs}
-        with cgutils.for_range(builder, depth) as loop:
-            for first, second, factor in terms:
-                a = [builder.load(place(left, i, loop.index, first)) for i in range(TILE)]
-                b = [builder.load(place(right, j, loop.index, second)) for j in range(TILE)]
-                b = b if factor > 0 else [builder.fneg(x) for x in b]
-                for (i, j), slot in sums.items():
-                    builder.store(llvm(builder, "fmuladd", a[i], b[j], builder.load(slot)), slot)
-        for case, combine in ((0, None), (1, builder.fadd), (-1, builder.fsub)):
-            with builder.if_then(builder.icmp_signed("==", sign, _WORD(case))):
-                for (i, j), slot in sums.items():
-                    own, value = place(out, i, _WORD(j), part), builder.load(slot)
-                    builder.store(combine(builder.load(own), value) if combine else value, own)
+    with cgutils.for_range(builder, _WORD(slices * TILE // band)) as cut:
+        own_slice = builder.urem(cut.index, _WORD(slices))
+        start = builder.mul(builder.udiv(cut.index, _WORD(slices)), _WORD(band))
+        rows, columns = (
+            list(map(_WORD, range(TILE))),
+            [builder.add(start, _WORD(j)) for j in range(band)],
+        )
+
+        def place(grid: Any, i: Any, j: Any, part: int) -> Any:
+            address = builder.bitcast(entry(builder, grid, i, j), register.as_pointer())
+            offset = builder.add(own_slice, _WORD(part * slices))
+            return builder.gep(address, [offset], source_etype=register)
+
+        def read(*where: Any) -> Any:
+            return builder.load(place(*where), typ=register)
+
+        for part, terms in enumerate(parts):
+            sums = {pair: cgutils.alloca_once_value(builder, register(None)) for pair in pairs}
+            with cgutils.for_range(builder, depth) as loop:
+                for first, second, factor in terms:
+                    a = [read(left, i, loop.index, first) for i in rows]
+                    b = [read(right, j, loop.index, second) for j in columns]
+                    b = b if factor > 0 else [builder.fneg(x) for x in b]
+                    for (i, j), slot in sums.items():
+                        total = llvm(builder, "fmuladd", a[i], b[j], builder.load(slot))
+                        builder.store(total, slot)
+            for case, combine in ((0, None), (1, builder.fadd), (-1, builder.fsub)):
+                with builder.if_then(builder.icmp_signed("==", sign, _WORD(case))):
+                    for (i, j), slot in sums.items():
+                        own, value = (out, rows[i], columns[j], part), builder.load(slot)
+                        builder.store(combine(read(*own), value) if combine else value, place(*own))
 
 
 @primitive(types.none, COMPLEX_GRID, COMPLEX_GRID, COMPLEX_GRID, INT, INT)
