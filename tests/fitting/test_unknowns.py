@@ -78,7 +78,7 @@ def test_descent_takes_unknowns_too(method):
 
 
 def test_n_needs_varied_matrices_of_full_rank():
-    with pytest.raises(te.InputError, match="Pass n"):
+    with pytest.raises(te.InputError, match="pass n"):
         te.fit_wishart(matrices(30, 4, n=2), None)
     with pytest.raises(te.InputError, match="all proportional"):
         te.fit_wishart(spd(3) * torch.rand(9, 1, 1, dtype=F64), None, te.StudentT(5))

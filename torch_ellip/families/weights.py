@@ -18,7 +18,8 @@ class Tyler(Family):
 
     Example:
         >>> X = te.Elliptical(torch.zeros(4), torch.eye(4), te.StudentT(3)).sample((500,))
-        >>> round(float(te.fit_elliptical(X, te.Tyler()).scatter.det()), 3)
+        >>> scatter = te.fit_elliptical(X, te.Tyler()).scatter
+        >>> round(float(torch.linalg.eigvalsh(scatter).prod()), 3)
         1.0
 
     Reference:
