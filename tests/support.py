@@ -168,3 +168,28 @@ def with_harm(C, kind, share=0.2, size=1e4):
 
 def sample_covariances(x):
     return x @ x.swapaxes(-1, -2) / x.shape[-1]
+
+
+def drawn_classes(centers, counts, n):
+    parts = [
+        matrices(k, len(x), n=n, nu=GAUSSIAN, center=x, dtype=x.dtype) / n
+        for x, k in zip(centers, counts)
+    ]
+    return torch.cat(parts), np.arange(len(parts)).repeat(counts)
+
+
+def near_identity(p, distance, dtype=F64):
+    noise = sym(torch.randn(p, p, dtype=dtype))
+    return te.linalg.expm(noise * distance / noise.norm())
+
+
+def textured_matrices(shape, p, n, dtype, law):
+    S = matrices(
+        *shape,
+        p,
+        n=n,
+        dtype=dtype,
+        nu=4.0 if law == "Student" else GAUSSIAN,
+        center=torch.eye(p, dtype=dtype),
+    )
+    return S * torch.distributions.Gamma(1.5, 1.5).sample((*shape, 1, 1)) if law == "K" else S

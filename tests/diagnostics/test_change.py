@@ -1,7 +1,7 @@
 import pytest
 import torch
 from sklearn.metrics import roc_auc_score
-from support import GAUSSIAN, STUDENT, assert_close, matrices, real_data, spd
+from support import GAUSSIAN, STUDENT, assert_close, matrices, real_data, spd, textured_matrices
 
 import torch_ellip as te
 from torch_ellip import diagnostics
@@ -88,18 +88,6 @@ def test_change_test_has_its_size_and_power(count, n, family, nu, dtype):
     assert diagnostics.change_test(S[0, :50], changed, n, family).p_value.median() < 0.01
 
 
-def textured(shape, p, n, dtype, law):
-    S = matrices(
-        *shape,
-        p,
-        n=n,
-        dtype=dtype,
-        nu=4.0 if law == "Student" else 1e12,
-        center=torch.eye(p, dtype=dtype),
-    )
-    return S * torch.distributions.Gamma(1.5, 1.5).sample((*shape, 1, 1)) if law == "K" else S
-
-
 @pytest.mark.parametrize("n", [18, None])
 @pytest.mark.parametrize("label", range(1, 6))
 def test_the_default_change_test_holds_its_level_on_real_radar(label, n):
@@ -112,7 +100,7 @@ def test_the_default_change_test_holds_its_level_on_real_radar(label, n):
 @pytest.mark.parametrize("law", ["Wishart", "Student", "K"])
 @pytest.mark.parametrize(("count", "n", "given"), [(25, 1, 1), (9, 4, 4), (20, 10, None)])
 def test_the_default_change_test_holds_its_level_on_any_texture(count, n, given, law, dtype):
-    first, second = textured((2, 2000, count), 3, n, dtype, law)
+    first, second = textured_matrices((2, 2000, count), 3, n, dtype, law)
     values = diagnostics.change_test(first, second, given).p_value
     assert (values < 0.01).double().mean() < 0.018 and (values < 0.1).double().mean() > 0.03
     stretch = torch.tensor([1, 1, 4.0])

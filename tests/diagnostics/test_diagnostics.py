@@ -2,7 +2,18 @@ import numpy as np
 import pytest
 import scipy.stats
 import torch
-from support import GAUSSIAN, STUDENT, array, assert_close, forms, matrices, spd, vectors, with_harm
+from support import (
+    GAUSSIAN,
+    STUDENT,
+    array,
+    assert_close,
+    forms,
+    matrices,
+    spd,
+    textured_matrices,
+    vectors,
+    with_harm,
+)
 
 import torch_ellip as te
 from torch_ellip import diagnostics
@@ -51,18 +62,6 @@ def test_a_fit_prints_as_a_short_summary():
         assert len(lines) <= 7 and max(map(len, lines)) < 90 and "converged" in lines[1]
 
 
-def textured(shape, p, n, dtype, law):
-    S = matrices(
-        *shape,
-        p,
-        n=n,
-        dtype=dtype,
-        nu=4.0 if law == "Student" else 1e12,
-        center=torch.eye(p, dtype=dtype),
-    )
-    return S * torch.distributions.Gamma(1.5, 1.5).sample((*shape, 1, 1)) if law == "K" else S
-
-
 @pytest.mark.parametrize(
     ("law", "fit"),
     [
@@ -75,7 +74,7 @@ def textured(shape, p, n, dtype, law):
     ("sets", "count", "p", "n"), [(100, 20, 3, 10), (30, 20, 16, 20), (4, 50, 64, 100)]
 )
 def test_outlier_p_values_hold_their_level_on_new_matrices(sets, count, p, n, law, fit):
-    S = textured((sets, count + 150), p, n, torch.float64, law)
+    S = textured_matrices((sets, count + 150), p, n, torch.float64, law)
     fitted, new = fit(S[:, :count], n), S[:, count:]
     assert 0.01 < (diagnostics.outlier_p_values(new, fitted) < 0.05).double().mean() < 0.075
     for harm in ("loud", "quiet", "source", "dead"):

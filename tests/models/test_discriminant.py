@@ -11,11 +11,11 @@ from support import (
     LABELS,
     array,
     assert_close,
-    matrices,
+    drawn_classes,
+    near_identity,
     real_data,
     sample_covariances,
     spd,
-    sym,
     with_harm,
 )
 
@@ -26,26 +26,13 @@ from torch_ellip.sklearn import Covariances, WishartDiscriminantAnalysis
 pytestmark = pytest.mark.host
 
 
-def drawn(centers, counts, n):
-    parts = [
-        matrices(k, len(x), n=n, nu=1e12, center=x, dtype=x.dtype) / n
-        for x, k in zip(centers, counts)
-    ]
-    return torch.cat(parts), np.arange(len(parts)).repeat(counts)
-
-
-def near(p, distance, dtype=F64):
-    noise = sym(torch.randn(p, p, dtype=dtype))
-    return te.linalg.expm(noise * distance / noise.norm())
-
-
 @pytest.mark.parametrize("harm", ["loud", "quiet", "source", "dead"])
 @pytest.mark.parametrize("share", [0.014, 0.1])
 @pytest.mark.parametrize("differ", ["in power", "in shape"])
 def test_artefacts_in_one_class_cost_little(differ, share, harm, dtype):
     identity = torch.eye(8, dtype=dtype)
-    centers = identity, 1.13 * identity if differ == "in power" else near(8, 0.5, dtype)
-    (X, y), test = drawn(centers, [72, 72], 50), drawn(centers, [1000, 1000], 50)
+    centers = identity, 1.13 * identity if differ == "in power" else near_identity(8, 0.5, dtype)
+    (X, y), test = drawn_classes(centers, [72, 72], 50), drawn_classes(centers, [1000, 1000], 50)
     clean = WishartDiscriminantAnalysis().fit(X, y).score(*test)
     X[:72] = with_harm(X[:72], harm, share, 100.0)
     assert WishartDiscriminantAnalysis().fit(X, y).score(*test) > clean - 0.03 > 0.72
@@ -53,8 +40,11 @@ def test_artefacts_in_one_class_cost_little(differ, share, harm, dtype):
 
 @pytest.mark.parametrize("harm", ["loud", "quiet", "source", "dead"])
 def test_artefacts_in_the_test_data_leave_it_right_and_calibrated(harm, dtype):
-    centers = [near(10, 0.6, dtype) for _ in range(3)]
-    (X, y), (test, truth) = drawn(centers, [60] * 3, 40), drawn(centers, [500] * 3, 40)
+    centers = [near_identity(10, 0.6, dtype) for _ in range(3)]
+    (X, y), (test, truth) = (
+        drawn_classes(centers, [60] * 3, 40),
+        drawn_classes(centers, [500] * 3, 40),
+    )
     model = WishartDiscriminantAnalysis().fit(X, y)
     odds = model.predict_proba(with_harm(test, harm, 1.0))
     accuracy = (odds.argmax(1) == truth).mean()
@@ -90,9 +80,11 @@ def test_on_real_recordings_it_keeps_up_with_mdm_under_each_harm(splits):
 def test_a_small_class_is_recalled_as_well_as_a_large_one(p, n):
     recalls = []
     for _ in range(20):
-        centers = torch.eye(p, dtype=F64), near(p, 5 / n**0.5)
-        model = WishartDiscriminantAnalysis(priors=[1, 1]).fit(*drawn(centers, [200, 10], n))
-        test, truth = drawn(centers, [300, 300], n)
+        centers = torch.eye(p, dtype=F64), near_identity(p, 5 / n**0.5)
+        model = WishartDiscriminantAnalysis(priors=[1, 1]).fit(
+            *drawn_classes(centers, [200, 10], n)
+        )
+        test, truth = drawn_classes(centers, [300, 300], n)
         recalls.append((model.predict(test) == truth).reshape(2, -1).mean(1))
     assert np.ptp(np.mean(recalls, 0)) < 0.1 and np.ptp(recalls, axis=1).mean() < 0.2
 
@@ -111,8 +103,8 @@ def test_it_matches_mdm_from_one_matrix_a_class(count):
 
 
 def test_singular_matrices_are_classified_nearly_as_by_the_true_law(dtype):
-    centers = torch.eye(8, dtype=dtype), near(8, 1.5, dtype)
-    train, test = drawn(centers, [100, 100], 5), drawn(centers, [1000, 1000], 5)
+    centers = torch.eye(8, dtype=dtype), near_identity(8, 1.5, dtype)
+    train, test = drawn_classes(centers, [100, 100], 5), drawn_classes(centers, [1000, 1000], 5)
     exact = WishartDiscriminantAnalysis(5, te.Gaussian()).fit(*train).score(*test)
     assert WishartDiscriminantAnalysis().fit(*train).score(*test) > exact - 0.04
 
@@ -120,32 +112,35 @@ def test_singular_matrices_are_classified_nearly_as_by_the_true_law(dtype):
 @pytest.mark.parametrize("p", [1, 2, 3, 4])
 def test_few_channels_leave_some_to_judge_by(p, dtype):
     identity = torch.eye(p, dtype=dtype)
-    centers = identity, 3 * near(p, 0.5, dtype)
-    model = WishartDiscriminantAnalysis().fit(*drawn(centers, [300, 300], 40))
-    test, truth = drawn(centers, [1000, 1000], 40)
-    wild = torch.stack([near(p, 8.0, dtype) for _ in range(50)])
+    centers = identity, 3 * near_identity(p, 0.5, dtype)
+    model = WishartDiscriminantAnalysis().fit(*drawn_classes(centers, [300, 300], 40))
+    test, truth = drawn_classes(centers, [1000, 1000], 40)
+    wild = torch.stack([near_identity(p, 8.0, dtype) for _ in range(50)])
     assert model.score(test, truth) > 0.95 and np.isfinite(model.predict_proba(wild)).all()
 
 
 def test_classes_of_copies_classify_new_matrices():
     centers = torch.stack([spd(6), 3 * spd(6)])
     model = WishartDiscriminantAnalysis().fit(centers.repeat(5, 1, 1), [0, 1] * 5)
-    assert model.score(*drawn(centers, [100, 100], 100)) > 0.95
+    assert model.score(*drawn_classes(centers, [100, 100], 100)) > 0.95
 
 
 @pytest.mark.parametrize("gain", [0, 1e-3])
 @pytest.mark.parametrize("count", [8, 10, 15, 30])
 def test_a_channel_that_is_dead_in_many_training_trials(count, gain):
     centers = [k * torch.eye(6, dtype=F64) for k in (1, 2)]
-    X, y = drawn(centers, [20, 20], 30)
+    X, y = drawn_classes(centers, [20, 20], 30)
     rows = torch.cat([torch.arange(15), torch.arange(20, 35)])[:count]
     X[rows, 0] *= gain
     X[rows, :, 0] *= gain
-    assert WishartDiscriminantAnalysis().fit(X, y).score(*drawn(centers, [200, 200], 30)) > 0.97
+    assert (
+        WishartDiscriminantAnalysis().fit(X, y).score(*drawn_classes(centers, [200, 200], 30))
+        > 0.97
+    )
 
 
 def test_a_channel_that_is_dead_in_a_whole_class_is_named():
-    X, y = drawn([spd(6)] * 3, [20] * 3, 30)
+    X, y = drawn_classes([spd(6)] * 3, [20] * 3, 30)
     X[20:40, 4] = X[20:40, :, 4] = 0
     with pytest.raises(te.InputError, match="Channel 4 is zero in every matrix of class number 1"):
         WishartDiscriminantAnalysis().fit(X, y)
@@ -155,13 +150,15 @@ def test_a_channel_that_is_dead_in_a_whole_class_is_named():
 def test_a_distinct_rare_class_is_recalled_under_its_own_prior(counts):
     centers = torch.eye(4, dtype=F64), torch.diag(torch.tensor([9, 1, 1, 1 / 9], dtype=F64))
     # One pair can agree by chance, which makes every new matrix look noisy.
-    models = [WishartDiscriminantAnalysis().fit(*drawn(centers, counts, 40)) for _ in range(8)]
-    assert np.mean([x.score(*drawn(centers, [300, 300], 40)) for x in models]) > 0.97
+    models = [
+        WishartDiscriminantAnalysis().fit(*drawn_classes(centers, counts, 40)) for _ in range(8)
+    ]
+    assert np.mean([x.score(*drawn_classes(centers, [300, 300], 40)) for x in models]) > 0.97
 
 
 def test_matrices_of_rank_one_are_classified_nearly_as_by_the_true_law():
     roots, labels = (
-        torch.stack([torch.eye(8, dtype=F64), 1.5 * near(8, 2.0)]),
+        torch.stack([torch.eye(8, dtype=F64), 1.5 * near_identity(8, 2.0)]),
         torch.arange(2400) % 2,
     )
     x = roots[labels] @ torch.randn(2400, 8, 1, dtype=F64)

@@ -10,10 +10,10 @@ from support import (
     array,
     assert_close,
     classes,
-    matrices,
+    drawn_classes,
+    near_identity,
     sample_covariances,
     spd,
-    sym,
 )
 
 import torch_ellip as te
@@ -23,29 +23,22 @@ from torch_ellip.sklearn import WishartMixture
 pytestmark = pytest.mark.host
 
 
-def drawn(centers, counts, n):
-    parts = [
-        matrices(k, len(x), n=n, nu=1e12, center=x, dtype=x.dtype) / n
-        for x, k in zip(centers, counts)
-    ]
-    return torch.cat(parts), np.arange(len(parts)).repeat(counts)
-
-
-def near(p, distance, dtype=F64):
-    noise = sym(torch.randn(p, p, dtype=dtype))
-    return te.linalg.expm(noise * distance / noise.norm())
-
-
 def one_quiet():
-    X, y = drawn([torch.eye(8, dtype=F64) * size for size in (1, 1.5)], [100, 100], 100)
+    X, y = drawn_classes([torch.eye(8, dtype=F64) * size for size in (1, 1.5)], [100, 100], 100)
     return torch.cat([X[:1] * 1e-4, X[1:]]), y
 
 
 CLUSTERS = {
     "one quiet matrix": one_quiet,
-    "30 beside 5,000": lambda: drawn([torch.eye(4, dtype=F64), near(4, 2.5)], [5000, 30], 50),
-    "30 beside 50,000": lambda: drawn([torch.eye(3, dtype=F64), near(3, 2.5)], [50_000, 30], 100),
-    "20 equal clusters": lambda: drawn([near(4, 1.5) for _ in range(20)], [40] * 20, 200),
+    "30 beside 5,000": lambda: drawn_classes(
+        [torch.eye(4, dtype=F64), near_identity(4, 2.5)], [5000, 30], 50
+    ),
+    "30 beside 50,000": lambda: drawn_classes(
+        [torch.eye(3, dtype=F64), near_identity(3, 2.5)], [50_000, 30], 100
+    ),
+    "20 equal clusters": lambda: drawn_classes(
+        [near_identity(4, 1.5) for _ in range(20)], [40] * 20, 200
+    ),
     "copies": lambda: (spd(2, 3, condition=1.2).repeat_interleave(20, 0), np.arange(40) // 20),
 }
 
@@ -60,14 +53,14 @@ def test_the_mixture_finds_hard_clusters(make, seed):
 
 
 def test_hard_clusters_include_a_small_one():
-    X, y = drawn([torch.eye(4, dtype=F64), near(4, 4.0)], [5000, 30], 40)
+    X, y = drawn_classes([torch.eye(4, dtype=F64), near_identity(4, 4.0)], [5000, 30], 40)
     assert (
         adjusted_rand_score(y, WishartMixture(2, hard=True, random_state=0).fit_predict(X)) > 0.95
     )
 
 
 def test_the_mixtures_answer_does_not_depend_on_its_blocks(monkeypatch):
-    X, _ = drawn([near(3, 2) for _ in range(4)], [50] * 4, 30)
+    X, _ = drawn_classes([near_identity(3, 2) for _ in range(4)], [50] * 4, 30)
     expected = te.models.fit_mixture(X, 4, seed=0).centers
     monkeypatch.setattr(expectation, "_PAIRS", 1)
     assert_close(te.models.fit_mixture(X, 4, seed=0).centers, expected, 1e-8)

@@ -248,7 +248,11 @@ class _Alternation(NamedTuple):
         problem, tol = self.problem, self.settings.tolerance(self.problem.samples.result_dtype)
         inner = solve(completed(problem, coordinates), frame, self.settings)
         frame = inner.answer.frame
-        profile = Profile.at(problem, frame)
+        if problem.shrinkage is None and problem.samples.is_complete:
+            # The solver's forms are the plain ones, which spares a pass over the data.
+            profile = Profile.of(problem, inner.answer.forms, frame.whitener)
+        else:
+            profile = Profile.at(problem, frame)
         local = curvature(profile, coordinates)
         residual = local.decrement.masked_fill(~inner.converged, torch.nan)
         answer = inner.answer, coordinates, spent + inner.iterations, local.inverse

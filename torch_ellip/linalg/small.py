@@ -10,13 +10,14 @@ from torch import Tensor
 
 from .basics import real_product
 
-_LEAST_COUNT = 512
+# Fewer matrices do not repay the many operations, each of which is a launch on a GPU.
+_LEAST_ON_CPU, _LEAST_ELSEWHERE = 512, 2**16
 # Jacobi's sweeps that reach double precision, for each p.
 _SWEEPS = {1: 0, 2: 1, 3: 5, 4: 7}
 
 
-def applies(x: Tensor, count: int = _LEAST_COUNT) -> bool:
-    p = x.shape[-1]
+def applies(x: Tensor, count: int | None = None) -> bool:
+    p, count = x.shape[-1], count or (_LEAST_ON_CPU if x.is_cpu else _LEAST_ELSEWHERE)
     return p <= 4 and not torch.compiler.is_compiling() and x.numel() >= count * p * p
 
 
