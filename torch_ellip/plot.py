@@ -8,12 +8,12 @@ from matplotlib.axes import Axes
 from ._typing import ArrayLike
 from .diagnostics import tail_probabilities
 from .errors import InputError
-from .estimators.results import Fit, WishartFit
+from .estimators.results import CenterFit, Fit, Report, WishartFit
 
 __all__ = ["convergence", "quantiles", "weights"]
 
 
-def _axes(fit: Fit, ax: Axes | None) -> Axes:
+def _axes(fit: Report, ax: Axes | None) -> Axes:
     if fit.converged.numel() != 1:
         raise InputError(f"This draws one fit, not a batch of shape {tuple(fit.converged.shape)}.")
     return ax or plt.subplots()[1]
@@ -41,8 +41,8 @@ def quantiles(S: ArrayLike, fit: WishartFit, ax: Axes | None = None) -> Axes:
     return ax
 
 
-def weights(fit: Fit, ax: Axes | None = None) -> Axes:
-    """Each sample's weight. Low ones are outliers.
+def weights(fit: Fit | CenterFit, ax: Axes | None = None) -> Axes:
+    """Each sample's weight. Low ones are outliers. For ``fit_center``, each matrix's size.
 
     Example:
         >>> from torch_ellip import plot
@@ -50,13 +50,14 @@ def weights(fit: Fit, ax: Axes | None = None) -> Axes:
         >>> ax = plot.weights(te.fit_wishart(S, 10, te.StudentT(5)))
     """
     ax = _axes(fit, ax)
-    values = fit.weights.numpy(force=True).ravel()
+    name, own = ("size", fit.sizes) if isinstance(fit, CenterFit) else ("weight", fit.weights)
+    values = own.numpy(force=True).ravel()
     ax.plot(values, ".")
-    ax.set(xlabel="sample", ylabel="weight", yscale="log" if values.min() >= 0 else "linear")
+    ax.set(xlabel="sample", ylabel=name, yscale="log" if values.min() >= 0 else "linear")
     return ax
 
 
-def convergence(fit: Fit, ax: Axes | None = None) -> Axes:
+def convergence(fit: Fit | CenterFit, ax: Axes | None = None) -> Axes:
     """The residual at each iteration, for each problem of a fit with ``keep_history=True``.
 
     Example:

@@ -117,3 +117,23 @@ def test_diagnostics_of_one_problem_ignore_its_neighbours():
         diagnostics.goodness_of_fit(S, fit)
     with pytest.raises(te.InputError, match=r"S\[0\].*not a Hermitian positive"):
         diagnostics.outlier_p_values(-odd, alone)
+
+
+@pytest.mark.parametrize("shrinkage", [1e-4, 0.1, "auto"])
+@pytest.mark.parametrize("is_singular", [False, True])
+def test_outliers_about_a_shrunk_centre(shrinkage, is_singular, dtype):
+    x = vectors(10, 500, 100, 6, dtype=dtype, nu=GAUSSIAN).mT
+    x = x - x.mean(-2, keepdim=True) * is_singular
+    x[:, -1, 2] *= 8
+    S = x @ x.mH
+    found = diagnostics.outlier_p_values(S[:, 100:], te.fit_center(S[:, :100], shrinkage=shrinkage))
+    assert (found[:, :-1] < 0.01).double().mean() < 0.015 and found[:, -1].max() < 1e-3
+    with pytest.raises(te.InputError, match="fit_center"):
+        diagnostics.outlier_p_values(S, te.fit_wishart(S, 100, shrinkage=0.1))
+
+
+@pytest.mark.parametrize("nu", [3.0, 5.0, GAUSSIAN])
+def test_a_compound_fits_p_values_allow_for_its_textures(nu, dtype):
+    X = vectors(10, 2100, 8, dtype=dtype, nu=nu)
+    found = diagnostics.outlier_p_values(X[:, 100:], te.fit_compound_gaussian(X[:, :100]))
+    assert 0.003 < (found < 0.01).double().mean() < 0.02

@@ -79,3 +79,31 @@ def test_what_is_still_refused():
     X[4, 1] = torch.inf
     with pytest.raises(te.InputError, match=r"X\[4\] holds NaN or infinity"):
         te.fit_elliptical(X, **OMIT)
+
+
+@pytest.mark.parametrize("family", FAMILIES, ids=str)
+def test_data_without_gaps_gets_the_usual_fit(family):
+    X = vectors(60, 4)
+    found, expected = te.fit_elliptical(X, family, **OMIT), te.fit_elliptical(X, family)
+    assert_close(*(te.detection.rx(2 * X, fit).p_value for fit in (found, expected)), 1e-12)
+    X[7, 1] = torch.inf
+    with pytest.raises(te.InputError, match=r"X\[7\] holds NaN or infinity") as error:
+        te.fit_elliptical(X, family, **OMIT)
+    assert "nan_policy" not in str(error.value)
+
+
+@pytest.mark.parametrize("shrinkage", [0.0, 0.1, "auto", "nonlinear"])
+def test_a_column_that_is_never_seen_is_named(shrinkage):
+    X = vectors(2, 100, 5)
+    X[1, :, 3] = torch.nan
+    with pytest.raises(te.InputError, match=r"Column 3 of X\[1\] is known in only 0 of 100"):
+        te.fit_elliptical(X, STUDENT, shrinkage=shrinkage, **OMIT)
+    fit = te.fit_elliptical(X, STUDENT, shrinkage=shrinkage, on_failure="mask", **OMIT)
+    assert fit.converged.tolist() == [True, False]
+
+
+def test_a_column_that_is_seldom_seen_is_named_if_the_fit_fails():
+    X = vectors(252, 10)
+    X[:249, 0] = torch.nan
+    with pytest.raises(te.InputError, match="Column 0 of X is known in only 3 of 252"):
+        te.fit_elliptical(X, STUDENT, max_iter=50, **OMIT)

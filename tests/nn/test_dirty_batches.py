@@ -53,3 +53,12 @@ def test_a_quiet_first_batch_does_not_fix_a_channels_unit(trials):
         head(x)  # One batch against one could be the bad one.
         outputs.append(head(x))
     assert_close(*outputs, 1e-5)
+
+
+@pytest.mark.parametrize("unit", [1e-12, 1e10])
+def test_a_network_in_half_precision_keeps_the_datas_units(trials, unit):
+    x, outputs = torch.tensor(sample_covariances(trials), dtype=F32), []
+    for data in (x, unit * x):
+        torch.manual_seed(0)
+        outputs.append(nn.SPDNet([6, 4], 2).half()(data).float())
+    assert_close(*outputs, 1e-2)

@@ -176,9 +176,8 @@ def test_checkpointing_changes_neither_gradient_nor_statistics(size, factor, fam
 def test_no_momentum_is_a_cumulative_average():
     layer = nn.WishartBatchNorm(3, momentum=None, dispersion=True)
     x = matrices(50, 3, n=30, nu=GAUSSIAN, dtype=F32)
-    for _ in range(2):
+    for sizes in (1.0, 1.1, 1.2, 1.3), (1, 1, 4, 4), (4, 4, 1, 1), (100, 1, 1, 1):
         layer.reset_running_stats()
-        for size in (1.0, 1.1, 1.2, 1.3):
+        for size in sizes:
             layer(size * x)
-        assert_close(layer.running_center, 1.15 * te.fit_center(x).center, 0.01)
-        x = 5 * x
+        assert_close(layer.running_center, sum(sizes) / 4 * te.fit_center(x).center, 0.01)

@@ -1,5 +1,7 @@
 import numpy as np
+import pandas as pd
 import pytest
+import scipy.stats
 import torch
 from support import array, assert_close, spd, vectors
 
@@ -48,3 +50,20 @@ def test_few_rows_and_gaps():
         EllipticalCovariance().fit(X)
     found = EllipticalCovariance(nan_policy="omit").fit(X).covariance_
     assert_close(found, te.fit_elliptical(X, te.Huber(), nan_policy="omit").scatter, 1e-9)
+
+
+@pytest.mark.parametrize("kind", ["float64", "Float64", object])
+def test_rows_with_gaps_are_scored_on_their_known_columns(kind):
+    X = array(vectors(80, 4))
+    X[np.random.default_rng(0).random(X.shape) < 0.1] = np.nan
+    frame = pd.DataFrame(X).astype("Float64").astype(kind)
+    model = EllipticalCovariance(te.StudentT(5), nan_policy="omit").fit(frame)
+    distances, logs = [], []
+    for row, own in zip(X - model.location_, ~np.isnan(X)):
+        block = np.ix_(own, own)
+        distances.append(row[own] @ np.linalg.solve(model.covariance_[block], row[own]))
+        logs.append(scipy.stats.multivariate_t(None, model.scatter_[block], 5).logpdf(row[own]))
+    assert_close(model.mahalanobis(frame), np.array(distances), 1e-10)
+    assert model.score(frame) == pytest.approx(np.mean(logs))
+    with pytest.raises(ValueError, match="NaN"):
+        model.set_params(nan_policy="raise").score(frame)

@@ -76,6 +76,11 @@ def cramer_rao_bound(fit: WishartFit | EllipticalFit, metric: str = "fisher") ->
     require_choice("metric", metric, ("fisher", "affine"))
     if isinstance(fit, EllipticalFit):
         return _bound_for_vectors(fit, metric)
+    if not isinstance(fit, WishartFit):
+        raise InputError(
+            "fit must come from fit_wishart, fit_elliptical or fit_compound_gaussian; got "
+            f"{type(fit).__name__}."
+        )
     shape, scale = _information(fit)
     if metric == "fisher":
         own_shape, own_scale = _information(dataclasses.replace(fit, scale_variance=None))

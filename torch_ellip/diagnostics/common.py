@@ -61,8 +61,8 @@ def checked_matrices(S: Any, fit: WishartFit | CenterFit) -> Tensor:
     statuses = matrix_defects(S.detach(), rounding_tolerance(stored_dtype(given)))
     if statuses is not None and (statuses := statuses * fit.converged.unsqueeze(-1)).any():
         raise InputError(
-            f"{first('S', statuses)} holds NaN or infinity, or is not a Hermitian positive "
-            "semidefinite matrix. Remove or repair it."
+            f"{first('S', statuses)} is zero, holds NaN or infinity, or is not a Hermitian "
+            "positive semidefinite matrix. Remove or repair it."
         )
     return S.expand(*batch, *S.shape[-3:]).movedim(-3, 0)
 

@@ -11,8 +11,9 @@ from .._typing import ArrayLike
 from ..detection import rx
 from ..errors import InputError
 from ..estimators import CenterFit, EllipticalFit, WishartFit
+from ..estimators.any_rank import outer
 from ..estimators.median import DEVIATION, weighted_quantiles
-from ..linalg.basics import field_size
+from ..linalg.basics import field_size, shrink
 from .common import checked_matrices, family_of
 from .misfits import (
     excess_of_new,
@@ -107,6 +108,19 @@ def _middle_and_spread(values: Tensor, shares: Tensor) -> tuple[Tensor, Tensor]:
     return middle, DEVIATION * median((values - middle.unsqueeze(-1)).abs())
 
 
+def _as_fitted(S: Tensor, fit: WishartFit | CenterFit) -> Tensor:
+    """Shrunk as the matrices were that show what is usual."""
+    if not fit.shrinkage.nan_to_num(0).any():
+        return S
+    if not isinstance(fit, CenterFit):
+        raise InputError(
+            "A shrunk centre is not that of the matrices' law, so it gives no p-values. Fit "
+            "without shrinkage, or with fit_center, which needs no law."
+        )
+    units = 1.0 if fit._units is None else outer(fit._units)
+    return shrink(S / units, fit.shrinkage.double()) * units
+
+
 def _about_a_center(q: Tensor, misfit: Tensor, fit: CenterFit) -> tuple[Tensor, Tensor]:
     """Against the fitted matrices, by laws that match their medians and spreads."""
     c, p, count = field_size(fit.center), fit.center.shape[-1], fit.count.double()
@@ -148,8 +162,9 @@ def outlier_p_values(S: ArrayLike, fit: WishartFit | CenterFit | EllipticalFit) 
 
     They allow for the error in the fit, so they hold their level for new matrices, and are
     conservative for those that were fitted. A ``fit_center`` result has no law, so matrices are
-    judged against the medians and spreads of those that it was fitted to. For a fit of vectors,
-    S holds new rows ``(..., m, p)``, and the p-value is that of ``detection.rx``.
+    judged against the medians and spreads of those that it was fitted to, after any shrinkage.
+    For a fit of vectors, S holds new rows ``(..., m, p)``, and the p-value is that of
+    ``detection.rx``.
 
     Example:
         >>> C = te.EllipticalWishart(20, torch.eye(3) / 20).sample((40,))
@@ -164,9 +179,10 @@ def outlier_p_values(S: ArrayLike, fit: WishartFit | CenterFit | EllipticalFit) 
         return rx(rows.expand(*batch, -1).movedim(-2, 0), fit).p_value.movedim(0, -1)
     if not isinstance(fit, WishartFit | CenterFit):
         raise InputError(
-            f"fit must come from fit_center, fit_wishart or a fit of vectors; got {fit!r}."
+            "fit must come from fit_center, fit_wishart, fit_elliptical or fit_compound_gaussian; "
+            f"got {type(fit).__name__}. For the pixels of fit_windows, use detection.rx."
         )
-    found = misfits(checked_matrices(S, fit), fit)
+    found = misfits(_as_fitted(checked_matrices(S, fit), fit), fit)
     size, shape = (
         _about_a_center(*found, fit) if isinstance(fit, CenterFit) else _under_a_law(*found, fit)
     )

@@ -91,6 +91,7 @@ def center_fit(request: Request, settings: Settings) -> CenterFit:
         count=count.detach(),
         _misfits=fields.shaped(scaled.misfits),
         _shares=fields.shaped(scaled.shares),
+        _units=None if batch.rows.units is None else fields.shaped(batch.rows.units.detach()),
     )
 
 

@@ -34,19 +34,26 @@ def elliptical_fit(request: Request, settings: Settings) -> EllipticalFit:
     return EllipticalFit(**Fields(batch, solution).of_vectors())
 
 
-def with_nan_policy(request: Request, nan_policy: str) -> Request:
-    """For "omit", the request that takes NaN for a gap, and leaves out a row of nothing else."""
+def with_nan_policy(
+    request: Request, settings: Settings, nan_policy: str
+) -> tuple[Request, Settings]:
+    """For "omit", NaN is a gap, and a row of nothing else is left out."""
     require_choice("nan_policy", nan_policy, ("raise", "omit"))
     if nan_policy == "raise":
-        return request
+        return request, settings
+    settings = settings._replace(arguments=settings.arguments - {"nan_policy"})
     data, weights = as_tensor(request.data, request.name), request.sample_weight
     VectorSamples.check_shape(tuple(data.shape), request.name)
-    seen = ~data.isnan().all(-1)
+    gaps = data.isnan()
+    # Ranks must agree on the kind of samples, whatever their own shards hold.
+    if settings.process_group is None and not gaps.any():
+        return request, settings
+    seen = ~gaps.all(-1)
     if weights is not None:
         weights = as_weights(weights, "sample_weight", seen.shape[-1], seen.device)
         broadcast_shapes(data=seen.shape[:-1], sample_weight=weights.shape[:-1])
     weights = seen if weights is None else weights * seen
-    return request._replace(kind=GappedVectors, data=data, sample_weight=weights)
+    return request._replace(kind=GappedVectors, data=data, sample_weight=weights), settings
 
 
 def fit_elliptical(
@@ -107,4 +114,4 @@ def fit_elliptical(
     )
     request = Request(VectorSamples, "X", X, family, 1.0, location, sample_weight, shrinkage, init)
     request = request._replace(structure=structure or Dense())
-    return elliptical_fit(with_nan_policy(request, nan_policy), settings)
+    return elliptical_fit(*with_nan_policy(request, settings, nan_policy))

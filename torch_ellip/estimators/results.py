@@ -151,6 +151,8 @@ class CenterFit(Report):
     # What the fitted matrices show to be usual, for ``outlier_p_values``.
     _misfits: Tensor
     _shares: Tensor
+    # Those in which a chosen shrinkage acts.
+    _units: Tensor | None
 
     def _model(self) -> str:
         return _matrix(self.center)
@@ -226,7 +228,10 @@ class EllipticalFit(Fit):
         """
         if self.family.fixes_scale:
             return 0 * self.count
-        p, logs = self.scatter.shape[-1], self.weights.masked_fill(self.weights == 0, nan).log()
+        p = self.scatter.shape[-1]
+        regularized = p / self.weights.double().masked_fill(self.weights == 0, nan)
+        # Rounding hides a distance far below ε.
+        logs = (regularized - self._floor()).maximum(1e-6 * regularized).log()
         spread = (logs - logs.nanmean(-1, keepdim=True)).square().nanmean(-1)
         gaussian = float(scipy.special.polygamma(1, field_size(self.scatter) * p / 2))
         # Weights also make up for each sample's leverage.

@@ -6,12 +6,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..errors import EllipError
+from ..errors import EllipError, InputError, subscript
 from ..linalg.basics import might_be_any, real_product
 from ..solver.loop import Outcome
 from .arguments import is_chosen
 from .batch import Batch, Rows
-from .failures import Status, failure, first_cause, sample_verdict, verdict
+from .failures import Status, failure, first_cause, sample_verdict, status_of, verdict
 from .problem import Problem
 from .samples import Samples
 from .solution import Solution
@@ -57,11 +57,30 @@ def judge(
     return first_cause(earlier, torch.stack(found).amax(0))
 
 
+def _scarce_column(batch: Batch, number: int, place: tuple[int, ...], status: int) -> str | None:
+    """A column with too few entries to be regressed on the others is why a fit with gaps fails."""
+    if batch.request.kind.is_complete or batch.ranks.size > 1:
+        return None
+    data, weights = torch.as_tensor(batch.data), batch.rows.sample_weight
+    assert weights is not None
+    rows = data.expand(*batch.shape, *data.shape[-2:])[place][weights[number] > 0]
+    count, column = map(int, rows.isnan().logical_not().sum(0).min(0))
+    if count > batch.p + 1 or 2 * count >= len(rows) or (count and status > Status.TOO_FEW):
+        return None
+    return (
+        f"Column {column} of {subscript(batch.request.name, place)} is known in only {count} of "
+        f"{len(rows)} rows, too few to relate it to the others. Drop that column."
+    )
+
+
 def first_failure(batch: Batch, chunk: Solution, done: int, index: Tensor | None) -> EllipError:
     """The error for a chunk that comes after ``done`` of the problems at ``index``, or of all."""
     row, request = int(chunk.verdicts.nonzero()[0]), batch.request
     number = done + row if index is None else int(index[done + row])
     place = np.unravel_index(number, batch.shape) if batch.shape else ()
+    status = int(status_of(chunk.verdicts[row]))
+    if message := _scarce_column(batch, number, tuple(map(int, place)), status):
+        return InputError(message)
     return failure(
         int(chunk.verdicts[row]),
         request.name,

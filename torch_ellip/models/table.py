@@ -109,7 +109,7 @@ def fit_table(
         )
         request = request._replace(structure=structure or Dense())
         if family is not None:
-            return elliptical_fit(with_nan_policy(request, nan_policy), settings)
+            return elliptical_fit(*with_nan_policy(request, settings, nan_policy))
         if nan_policy != "raise":
             raise InputError('The compound Gaussian takes no gaps. Use family="tyler".')
         return compound_fit(

@@ -67,7 +67,8 @@ class WishartBatchNorm(TrackingLayer):
             ``fit_center``, to about 1%.
         momentum: the running centre's rate. Its average is debiased, so the first batch sets it
             and the data's units do not matter. A batch much farther from it than the last ones is
-            left out, until a few more show that the change lasts. None weighs all batches alike.
+            left out, until a few more show that the change lasts. None takes the plain mean
+            of all the batches' centres.
         affine: learn the bias. The parameter is ``bias_root``, whose square stays semidefinite
             under any optimizer.
         process_group: take the batch from all this group's ranks, as ``SyncBatchNorm`` does.

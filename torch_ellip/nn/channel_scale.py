@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Self
 
 import torch
 from torch import Tensor
@@ -32,12 +32,21 @@ class ChannelScale(Layer):
     ) -> None:
         super().__init__()
         self.process_group = process_group
-        self.register_buffer("scales", torch.zeros(p, device=device, dtype=dtype).real.clone())
+        real = torch.promote_types(dtype or torch.get_default_dtype(), torch.float32).to_real()
+        self.register_buffer("scales", torch.zeros(p, device=device, dtype=real))
         self.register_buffer("support", torch.zeros(p, dtype=torch.long, device=device))
 
     def reset_parameters(self) -> None:
         self.scales.zero_()
         self.support.zero_()
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        scales = self.scales.real
+        super()._apply(fn, recurse)
+        # Half precision cannot hold the data's units.
+        if self.scales.dtype.itemsize < 4:
+            self.scales = scales.to(self.scales.device, torch.float32)
+        return self
 
     def _added_buffers(self, stored: Callable[[str], Tensor | None]) -> dict[str, Tensor]:
         scales = stored("scales")

@@ -19,10 +19,8 @@ _MARGIN = 1.5
 _DISPERSION_REACH = 0.5
 
 
-def _rate(count: Tensor, momentum: float | None) -> Tensor:
+def _rate(count: Tensor, momentum: float) -> Tensor:
     """That of a debiased average, so that the first batch sets it."""
-    if momentum is None:
-        return 1 / count
     return momentum / -(count * math.log1p(-momentum)).expm1()
 
 
@@ -38,6 +36,10 @@ def _followed(
     center, factor = unwhiten(frame), cholesky(hermitian(running))
     if momentum == 1:
         return center, reach
+    if momentum is None:
+        # No batch is left out, or their order would matter.
+        share = (1 / count)[..., None, None]
+        return running * (1 - share) + center * share, reach
     rate = _rate(count, momentum)
     ends = factor_logdet(factor) - factor_logdet(frame)
     # Near 0 this is the affine-invariant distance, and it needs no decomposition.
@@ -86,7 +88,9 @@ class Running(NamedTuple):
     def after_dispersion(self, found: Tensor, momentum: float | None) -> Self:
         """After a batch of this log dispersion, which is NaN if it has none."""
         step = (found - self.log_dispersion).nan_to_num(0)
-        if momentum != 1:
+        if momentum is None:
+            step = step / self.batches.clamp_min(1)
+        elif momentum != 1:
             bounded = step.clamp(-_DISPERSION_REACH, _DISPERSION_REACH)
             step = torch.where(self.batches > 1, _rate(self.batches, momentum) * bounded, step)
         return self._replace(log_dispersion=self.log_dispersion + step)

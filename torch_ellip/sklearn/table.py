@@ -1,5 +1,6 @@
 """The robust covariance of a table."""
 
+from collections.abc import Iterator
 from typing import Any, Self
 
 import numpy as np
@@ -32,6 +33,12 @@ def _checked_weights(sample_weight: Any, rows: Tensor) -> Tensor | None:
     if weights.ndim != 1:
         raise InputError(f"sample_weight must have shape ({len(rows)},).")
     return weights
+
+
+def _is_complex_or_has_na(X: np.ndarray) -> bool:
+    if X.dtype.kind == "O":
+        return any(type(x).__name__ == "NAType" for x in X.flat)
+    return X.dtype.kind == "c"
 
 
 def _counted(rows: Tensor, weights: Tensor | None) -> tuple[np.ndarray, np.ndarray]:
@@ -100,9 +107,9 @@ class EllipticalCovariance(FamilyEstimator):
     def __sklearn_is_fitted__(self) -> bool:
         return hasattr(self, "covariance_")
 
-    def _rows(self, X: Any, reset: bool, fewest: int = 1, finite: bool = False) -> Tensor:
-        # scikit-learn's own conversion refuses complex data and some tensors.
-        ours = isinstance(X, Tensor) or np.asarray(X).dtype.kind == "c"
+    def _rows(self, X: Any, reset: bool, fewest: int = 1, finite: bool | str = False) -> Tensor:
+        # scikit-learn's own conversion refuses these.
+        ours = isinstance(X, Tensor) or _is_complex_or_has_na(np.asarray(X))
         checks = {"ensure_min_samples": fewest, "ensure_all_finite": finite}
         X = validate_data(self, X, reset=reset, skip_check_array=ours, **({} if ours else checks))
         rows = as_tensor(X, "X").detach().cpu()
@@ -178,7 +185,21 @@ class EllipticalCovariance(FamilyEstimator):
 
     def _new_rows(self, X: Any) -> Tensor:
         check_is_fitted(self)
-        return self._rows(X, reset=False, finite=True)
+        omits = self.nan_policy == "omit"
+        rows = self._rows(X, reset=False, finite="allow-nan" if omits else True)
+        require_finite_vectors(rows.masked_fill(rows.isnan() & omits, 0), "X")
+        return rows
+
+    def _marginals(self, rows: Tensor) -> Iterator[tuple[Tensor, ...]]:
+        """For each set of known columns: a mask of its rows, those rows centred, its scatter."""
+        rows, location, scatter = self._widened(rows)
+        known = ~rows.isnan()
+        everything = known.new_ones(1, len(location)), torch.zeros_like(known[:, 0])
+        patterns, kinds = everything if known.all() else known.unique(dim=0, return_inverse=True)
+        for kind, own in enumerate(patterns):
+            if scatter.diagonal()[own].any():
+                which = kinds == kind
+                yield which, rows[which][:, own] - location[own], scatter[own][:, own]
 
     def _distances(self, rows: Tensor) -> Tensor:
         rows, location, scatter = self._widened(rows)
@@ -201,13 +222,22 @@ class EllipticalCovariance(FamilyEstimator):
         return self.precision_
 
     def mahalanobis(self, X: ArrayLike) -> np.ndarray:
-        """The squared Mahalanobis distance of each row, under ``covariance_``."""
-        return self._distances(self._new_rows(X)).numpy()
+        """Each row's squared distance under ``covariance_``; with gaps, on its known columns."""
+        rows = self._new_rows(X)
+        found = rows.new_zeros(len(rows), dtype=torch.float64)
+        for which, centred, scatter in self._marginals(rows):
+            found[which] = squared_distances(centred, scatter, self._rounding) / self._factor
+        return found.numpy()
 
     def score(self, X: ArrayLike, y: ArrayLike | None = None) -> float:
-        """The mean log-likelihood: the family's if it has a density, or else the Gaussian's."""
-        rows, location, scatter = self._widened(self._new_rows(X))
+        """The mean log-likelihood: the family's if it has a density, or else the Gaussian's.
+
+        A row with gaps counts by its known columns.
+        """
+        rows, total = self._new_rows(X), 0.0
         family = self.family_ if isinstance(self.family_, DensityGenerator) else Gaussian()
-        own = free_channels(scatter, self._rounding)
-        law = Elliptical(location[own], scatter[own][:, own], family)
-        return float(law.log_prob(rows[:, own]).mean())
+        for _, centred, scatter in self._marginals(rows):
+            own = free_channels(scatter, self._rounding)
+            law = Elliptical(scatter.new_zeros(len(own)), scatter[own][:, own], family)
+            total += float(law.log_prob(centred[:, own]).sum())
+        return total / len(rows)

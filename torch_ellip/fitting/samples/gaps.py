@@ -49,7 +49,9 @@ class GappedVectors(VectorSamples):
             self.ranks.sum(x.sum(1, keepdim=True))
             for x in (seen * rows.masked_fill(self.missing | rows.isinf(), 0), seen)
         )
-        return real_view(torch.where(self.missing, sums / mass.clamp_min(1e-300), rows)).mT
+        # A channel that is never seen stays NaN, or shrinkage would invent it.
+        means = sums / mass.masked_fill((mass == 0).all(-1, True), 1)
+        return real_view(torch.where(self.missing, means, rows)).mT
 
     def too_few(self, needed: int) -> tuple[Tensor, Tensor] | None:
         """A structure could fit a channel that is seldom seen exactly, as if it had no noise."""

@@ -51,7 +51,7 @@ class VectorSamples(Samples):
         if len(shape) < 2 or not shape[-1]:
             raise InputError(
                 f"{name} must have shape (..., n, p), one sample per row; got {shape}. "
-                f"For one channel, pass {name}[:, None]."
+                f"For one channel, pass {name}[:, None], or {name}.to_frame() for a Series."
             )
 
     def _read(self, piece: Array, span: slice) -> Tensor:
