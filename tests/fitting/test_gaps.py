@@ -70,11 +70,11 @@ def test_what_is_still_refused():
     X = with_gaps(vectors(30, 3))
     with pytest.raises(te.InputError, match='nan_policy="omit"'):
         te.fit_elliptical(X)
-    with pytest.raises(te.InputError, match=r"rank 2 of 3"):
+    with pytest.raises(te.InputError, match="Column 1 of X is known in only 0"):
         te.fit_elliptical(X * torch.tensor([1, torch.nan, 1]), **OMIT)
     late = vectors(60, 12)
     late[2:, 0] = torch.nan
-    with pytest.raises(te.InputError, match="2 usable"):
+    with pytest.raises(te.InputError, match="Column 0 of X is known in only 2"):
         te.fit_elliptical(late, structure=te.structures.Factor(2), **OMIT)
     X[4, 1] = torch.inf
     with pytest.raises(te.InputError, match=r"X\[4\] holds NaN or infinity"):
