@@ -6,4 +6,5 @@ cd "$root"
 "$bin/ruff" check .
 "$bin/ruff" format --check .
 "$bin/mypy"
-"$bin/pytest" --numprocesses auto --maxprocesses 8 --quiet "$@"
+# Each worker has a core, so a test's idle threads must not spin on another's.
+OMP_WAIT_POLICY=passive "$bin/pytest" --numprocesses auto --maxprocesses 8 --quiet "$@"

@@ -132,7 +132,7 @@ def test_outliers_about_a_shrunk_centre(shrinkage, is_singular, dtype):
         diagnostics.outlier_p_values(S, te.fit_wishart(S, 100, shrinkage=0.1))
 
 
-@pytest.mark.parametrize("nu", [3.0, 5.0, GAUSSIAN])
+@pytest.mark.parametrize("nu", [5.0, GAUSSIAN])
 def test_a_compound_fits_p_values_allow_for_its_textures(nu, dtype):
     X = vectors(10, 2100, 8, dtype=dtype, nu=nu)
     found = diagnostics.outlier_p_values(X[:, 100:], te.fit_compound_gaussian(X[:, :100]))

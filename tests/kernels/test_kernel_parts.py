@@ -1,4 +1,6 @@
-"""The special functions and the screen of matrices, against independent answers."""
+"""The special functions, a product's tile and the screen of matrices, against independent answers."""
+
+import ctypes
 
 import mpmath
 import numba
@@ -7,9 +9,10 @@ import pytest
 import torch
 from support import C64, C128, F32, F64, spd
 
-from torch_ellip.kernels import fits
-from torch_ellip.kernels.compiled import special
-from torch_ellip.kernels.compiled.memory import gather_double, scatter_double
+from torch_ellip.kernels import fits, records
+from torch_ellip.kernels.compiled import memory, special
+from torch_ellip.kernels.compiled.memory import gather_double, scatter_double, tile_product, work_at
+from torch_ellip.kernels.registers import Registers
 from torch_ellip.linalg.threads import team
 
 pytestmark = pytest.mark.host
@@ -82,3 +85,21 @@ def test_the_screen_finds_a_fault_in_any_entry(p, dtype):
         x[3] = 0
         x[4, i], x[4, :, i] = 0, 0
         assert screened(x) == [False] * 4 + [True]
+
+
+@pytest.mark.parametrize("layout", [(64, 32), (32, 16), (16, 16), (16, 32)], ids=str)
+def test_a_tile_cut_for_any_processor(layout, monkeypatch):
+    monkeypatch.setattr(memory, "registers", lambda: Registers(*layout))
+
+    @numba.njit
+    def multiply(address, sign):
+        work = work_at(address)
+        tile_product(work.sum, work.factor, work.whitener, 5, sign)
+
+    # torch aligns its memory as lanes need.
+    grids, work = torch.randn(3, 4, 5, 8, dtype=F64), records.Work()
+    work.sum, work.factor, work.whitener = ((x.data_ptr(), 5, 1) for x in grids)
+    product = torch.einsum("ikl,jkl->ijl", *grids[1:])
+    for sign, multiple in (0, 1), (1, 2), (-1, 1):
+        multiply(ctypes.addressof(work), sign)
+        torch.testing.assert_close(grids[0, :, :4], multiple * product)

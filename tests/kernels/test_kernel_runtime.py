@@ -14,6 +14,7 @@ from support import STUDENT, assert_close, matrices, vectors
 
 import torch_ellip as te
 from torch_ellip.kernels import plan
+from torch_ellip.kernels.registers import registers
 from torch_ellip.linalg import threads
 
 pytestmark = pytest.mark.host
@@ -124,6 +125,7 @@ def test_fits_work_with_numba_turned_off():
 
 
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="names an x86 processor")
+@pytest.mark.skipif(registers().bytes < 64, reason="all the tests here run without it")
 def test_the_kernels_compiled_without_avx512(tmp_path):
     """Any x86 processor runs this code, which has neither wide vectors nor fused products."""
     files = [

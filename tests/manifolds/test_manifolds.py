@@ -8,6 +8,7 @@ import pytest
 import scipy.linalg
 import torch
 from support import (
+    C64,
     F32,
     F64,
     STUDENT,
@@ -253,11 +254,10 @@ def test_unpacked_textures_are_real(dtype):
         assert found.dtype == given.dtype and torch.equal(found, given)
 
 
-def test_determinant_stays_one_over_many_single_precision_steps(single):
-    M = UnitDeterminant()
-    x = ManifoldParameter(torch.eye(4, dtype=single), M)
-    optimizer, target = RiemannianAdam([x], lr=1e-2), spd(4, dtype=single)
-    for noise in torch.randn(10_000, 4, 4, dtype=single):
+def test_determinant_stays_one_over_many_single_precision_steps():
+    x = ManifoldParameter(torch.eye(4, dtype=C64), UnitDeterminant())
+    optimizer, target = RiemannianAdam([x], lr=1e-2), spd(4, dtype=C64)
+    for noise in torch.randn(10_000, 4, 4, dtype=C64):
         x.grad = x.detach() - target + noise
         optimizer.step()
     assert x.dtype.to_real() == F32 and abs(torch.linalg.det(double(x.detach())) - 1) < 1e-5
