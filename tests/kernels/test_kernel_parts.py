@@ -1,4 +1,4 @@
-"""The special functions, a product's tile and the screen of matrices, against independent answers."""
+"""The special functions, a product's tile and the screen, against independent answers."""
 
 import ctypes
 
