@@ -5,5 +5,5 @@ set -eu
 root="$(cd "$(dirname "$0")/.." && pwd)"
 python="${PYTHON:-python3}"
 "$python" -c 'import sys, torch; sys.exit(0 if torch.cuda.is_available() else "torch sees no GPU.")'
-"$python" -m pytest --quiet -k cuda "$root/tests"
+"$python" -m pytest --quiet --exhaustive -k cuda "$root/tests"
 "$python" "$root/scripts/benchmark.py" --device cuda --output "${1:-benchmark-cuda.md}"

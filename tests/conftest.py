@@ -7,6 +7,7 @@ import os
 import numpy as np
 import pytest
 import torch
+from pairs import pairwise
 from support import LABELS
 
 from torch_ellip.fitting import compiled
@@ -17,6 +18,20 @@ DEVICES = ["cpu", "cuda"] if torch.cuda.is_available() else ["cpu"]
 if "PYTEST_XDIST_WORKER" in os.environ:
     # Each worker has a core. The tests of threading set their own count.
     torch.set_num_threads(1)
+
+
+def pytest_addoption(parser):
+    parser.addoption(
+        "--exhaustive",
+        action="store_true",
+        help="run whole grids of parameters, and the tests that compile for minutes",
+    )
+
+
+@pytest.hookimpl(trylast=True)
+def pytest_collection_modifyitems(config, items):
+    if not config.getoption("exhaustive"):
+        items[:] = pairwise([item for item in items if not item.get_closest_marker("exhaustive")])
 
 
 def pytest_collection_finish():

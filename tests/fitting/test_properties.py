@@ -11,6 +11,11 @@ import torch_ellip as te
 pytestmark = pytest.mark.usefixtures("both_paths")
 
 
+def seeds(usual, most):
+    more = [pytest.param(seed, marks=pytest.mark.exhaustive) for seed in range(usual, most)]
+    return pytest.mark.parametrize("seed", [*range(usual), *more])
+
+
 def draw(seed):
     torch.manual_seed(seed)
     pick = random.Random(seed).choice
@@ -39,7 +44,7 @@ def assert_balanced(scatter, balance, method):
     assert error < rounding + (1e-6 if method == "auto" and scatter.real.dtype == F64 else 1e-3)
 
 
-@pytest.mark.parametrize("seed", range(100))
+@seeds(60, 150)
 def test_fit_wishart(seed):
     pick, dtype, p, center, count = draw(seed)
     n, method = pick([1, p, 3 * p + 1]), pick(["auto"] * 4 + ["cg", "adam"])
@@ -61,7 +66,7 @@ def test_fit_wishart(seed):
             te.fit_wishart(S, given, family, method=method, max_iter=400)
 
 
-@pytest.mark.parametrize("seed", range(150))
+@seeds(100, 200)
 def test_fits_of_vectors(seed):
     pick, dtype, p, scatter, count = draw(seed)
     X = vectors(2, count, p, dtype=scatter.dtype, nu=pick([1.0, 30.0]), scatter=scatter)

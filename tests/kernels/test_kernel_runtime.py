@@ -14,7 +14,6 @@ from support import STUDENT, assert_close, matrices, vectors
 
 import torch_ellip as te
 from torch_ellip.kernels import plan
-from torch_ellip.kernels.registers import registers
 from torch_ellip.linalg import threads
 
 pytestmark = pytest.mark.host
@@ -125,11 +124,11 @@ def test_fits_work_with_numba_turned_off():
 
 
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="names an x86 processor")
-@pytest.mark.skipif(registers().bytes < 64, reason="all the tests here run without it")
+@pytest.mark.exhaustive
 def test_the_kernels_compiled_without_avx512(tmp_path):
     """Any x86 processor runs this code, which has neither wide vectors nor fused products."""
     files = [
         Path(__file__).with_name(f"test_kernel_{name}.py") for name in ("fits", "linalg", "parts")
     ]
-    script = ["-m", "pytest", "-q", "-p", "no:cacheprovider", *files]
+    script = ["-m", "pytest", "-q", "-p", "no:cacheprovider", "--exhaustive", *files]
     run(script, NUMBA_CPU_NAME="x86-64", NUMBA_CPU_FEATURES="", NUMBA_CACHE_DIR=str(tmp_path))

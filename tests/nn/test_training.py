@@ -162,10 +162,13 @@ compiler_warnings = pytest.mark.filterwarnings("ignore")
 
 
 @compiler_warnings
-def test_plain_layers_compile_to_one_graph():
+@pytest.mark.parametrize(
+    "backend", ["aot_eager", pytest.param("inductor", marks=pytest.mark.exhaustive)]
+)
+def test_plain_layers_compile_to_one_graph(backend):
     torch.compiler.reset()
     model = torch.nn.Sequential(nn.BiMap(5, 4), nn.ReEig(0.3), nn.LogEig(), nn.Vectorize())
-    x, compiled = task(F32)[0], torch.compile(model, fullgraph=True)
+    x, compiled = task(F32)[0], torch.compile(model, fullgraph=True, backend=backend)
     assert_close(compiled(x), model(x), 1e-5)
     assert_close(gradients(model, x, compiled), gradients(model, x), 1e-4)
 
