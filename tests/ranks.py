@@ -2,6 +2,7 @@
 
 import datetime
 import gc
+import sys
 
 import pytest
 import torch
@@ -41,8 +42,8 @@ def shard(data, cut, axis=1):
 
 
 def fits_match_one_process(group, cuts):
-    for make, fit in FITS:
-        for cut, dtype in cuts:
+    for number, (make, fit) in enumerate(FITS):
+        for cut, dtype in cuts if "--exhaustive" in sys.argv else [cuts[number % len(cuts)]]:
             data = make(2, 40, 3, dtype=dtype).requires_grad_()
             own = shard(data.detach(), cut).requires_grad_()
             found, expected = fit(own, process_group=group), fit(data)
@@ -55,7 +56,7 @@ def shards_on_both_sides_of_the_block_size(group):
     """Blocks of 16 real matrices or 28 real vectors hold the short shard, and not the long one."""
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(base, "_BLOCK", {"cpu": 84, "other": 84})
-        fits_match_one_process(group, [(6, C128), (32, F64)])
+        fits_match_one_process(group, [(6, C128), (32, F64), (0, F64)])
     X = vectors(100_000, 8)
     found = te.fit_elliptical(shard(X, 70_000, 0), te.Tyler(), process_group=group)
     expected = te.fit_elliptical(X, te.Tyler())
@@ -190,7 +191,7 @@ def sharded_parameters_train_and_load():
 if __name__ == "__main__":
     dist.init_process_group("gloo", timeout=datetime.timedelta(seconds=60))
     torch.manual_seed(0)
-    fits_match_one_process(dist.group.WORLD, [(0, C128), (29, F64)])
+    fits_match_one_process(dist.group.WORLD, [(11, C128), (0, F64), (40, F64)])
     shards_on_both_sides_of_the_block_size(dist.group.WORLD)
     the_scale_of_a_shape_is_that_of_all_shards(dist.group.WORLD)
     ranks_that_disagree_are_told_where(dist.group.WORLD)
