@@ -254,10 +254,11 @@ def test_unpacked_textures_are_real(dtype):
         assert found.dtype == given.dtype and torch.equal(found, given)
 
 
-def test_determinant_stays_one_over_many_single_precision_steps():
-    x = ManifoldParameter(torch.eye(4, dtype=C64), UnitDeterminant())
-    optimizer, target = RiemannianAdam([x], lr=1e-2), spd(4, dtype=C64)
-    for noise in torch.randn(10_000, 4, 4, dtype=C64):
+@pytest.mark.parametrize("single", [C64, pytest.param(F32, marks=pytest.mark.exhaustive)], ids=str)
+def test_determinant_stays_one_over_many_single_precision_steps(single):
+    x = ManifoldParameter(torch.eye(4, dtype=single), UnitDeterminant())
+    optimizer, target = RiemannianAdam([x], lr=1e-2), spd(4, dtype=single)
+    for noise in torch.randn(10_000, 4, 4, dtype=single):
         x.grad = x.detach() - target + noise
         optimizer.step()
     assert x.dtype.to_real() == F32 and abs(torch.linalg.det(double(x.detach())) - 1) < 1e-5
